@@ -6,12 +6,15 @@
 mod failure;
 mod route;
 mod target;
+mod text;
 
 mod config;
 
 mod net;
 mod sys;
 mod telemetry;
+
+mod node;
 
 mod discover;
 mod pac;
@@ -23,6 +26,9 @@ mod admin;
 mod inbound;
 
 mod daemon;
+
+mod doctor;
+mod setup;
 
 mod cli;
 

@@ -20,7 +20,7 @@ use crate::rig::Result;
 use crate::rig::process::{self, Process, field};
 
 const PORT: u16 = 3128;
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 const BUDGET_MIB: f64 = 20.0;
 const JOINS: usize = 20;
 /// What the daemon logs, at the debug level, each time that it makes its rules anew.
@@ -51,7 +51,7 @@ fn main() -> Result<ExitCode> {
         Daemon::start(&options.firsthop, &directory.path().join(name), kubeconfig)
     };
     let watches = api::start(count)?;
-    let next_watch = || watches.recv_timeout(PATIENCE);
+    let next_watch = || watches.recv_timeout(TIMEOUT);
     println!("{count} Nodes of {} bytes", api::node(count, 0).to_string().len());
 
     let idle = start("idle", false)?;
@@ -127,7 +127,7 @@ impl Daemon {
     /// Asks for a pod of this Node. The namespace has no route to it, and no upstream either.
     fn request(&self, index: usize) -> Result<String> {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, PORT))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         let pod = format!("[fd42:0:0:{index:x}::1]:80");
         stream.write_all(format!("CONNECT {pod} HTTP/1.1\r\nHost: {pod}\r\n\r\n").as_bytes())?;
         Ok(BufReader::new(stream).lines().next().ok_or("no answer")??)
@@ -142,7 +142,7 @@ impl Daemon {
     }
 
     fn wait_until(&self, holds: impl Fn() -> Result<bool>) -> Result {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !holds()? {
             if Instant::now() > deadline {
                 return Err(format!("the daemon fell out of step:\n{}", self.0.log()?).into());

@@ -1,9 +1,10 @@
 //! What a stream is meant to carry, and how what it did carry is judged.
 
 use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -91,7 +92,7 @@ type Announcement = (Plan, oneshot::Sender<Outcome>);
 
 fn announced() -> MutexGuard<'static, HashMap<u64, Announcement>> {
     static ANNOUNCED: LazyLock<Mutex<HashMap<u64, Announcement>>> = LazyLock::new(Mutex::default);
-    ANNOUNCED.lock().unwrap_or_else(PoisonError::into_inner)
+    ANNOUNCED.lock()
 }
 
 pub struct Ticket {

@@ -13,7 +13,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use crate::config::Admin;
 
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 pub async fn json<T: DeserializeOwned>(admin: &Admin, path: &str) -> io::Result<T> {
     let response = get(admin, path).await?;
@@ -30,7 +30,7 @@ pub async fn get(admin: &Admin, path: &str) -> io::Result<Response<Bytes>> {
             Admin::Unix(socket) => exchange(UnixStream::connect(socket).await?, path).await,
         }
     };
-    tokio::time::timeout(PATIENCE, asked).await?
+    tokio::time::timeout(TIMEOUT, asked).await?
 }
 
 async fn exchange(

@@ -7,7 +7,7 @@ pub mod status;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use http::{Method, Request, Response, StatusCode, header};
@@ -15,6 +15,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::{Mutex, MutexGuard};
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
@@ -26,8 +27,8 @@ use crate::discover::{Discovery, SourceStatus};
 use crate::gateway::{Gateway, Question};
 use crate::inbound::Service;
 
-const MOST_CONNECTIONS: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_CONNECTIONS: usize = 64;
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the endpoint answers from. It lasts across reloads.
 pub struct Endpoint {
@@ -57,12 +58,12 @@ impl Endpoint {
             started: Instant::now(),
             start_time: SystemTime::now(),
             view: Mutex::default(),
-            seats: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+            seats: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         })
     }
 
     pub fn view(&self) -> MutexGuard<'_, View> {
-        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+        self.view.lock()
     }
 
     /// Accepts until it is dropped. The connections outlive it, so that a reload fails no probe.
@@ -89,7 +90,7 @@ impl Endpoint {
             service_fn(|request| async move { Ok::<_, Infallible>(self.answer(&request).await) });
         let mut builder = Builder::new();
         builder.timer(TokioTimer::new()).keep_alive(false).half_close(true);
-        _ = timeout(PATIENCE, builder.serve_connection(TokioIo::new(stream), service)).await;
+        _ = timeout(TIMEOUT, builder.serve_connection(TokioIo::new(stream), service)).await;
     }
 
     async fn answer(&self, request: &Request<Incoming>) -> Response<String> {

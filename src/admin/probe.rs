@@ -10,10 +10,10 @@ use tokio::time::timeout;
 use super::Endpoint;
 use crate::net::{Socket, Stream};
 
-pub const KNOCK_PATIENCE: Duration = Duration::from_secs(5);
+pub const KNOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a new daemon is unready for want of its cluster's rules or its script. It has an end,
 /// because the API server may be waiting for an image that comes through firsthop.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Connects and leaves without a word, which the daemon neither logs nor counts. The kernel
 /// accepts for a hung process too, so only the close in return shows that somebody attends.
@@ -36,7 +36,7 @@ impl Endpoint {
     /// Fails only for what a restart would mend.
     pub(super) async fn liveness(&self) -> Result<(), String> {
         let Some(address) = self.view().knocked else { return Ok(()) };
-        match knock(address, KNOCK_PATIENCE).await {
+        match knock(address, KNOCK_TIMEOUT).await {
             Err(why) if is_fatal(&why) => Err(format!("{address} does not answer: {why}")),
             _ => Ok(()),
         }
@@ -52,7 +52,7 @@ impl Endpoint {
         if self.service.capacity.open() >= limit {
             return Err(format!("at its limit of {limit} connections"));
         }
-        if self.started.elapsed() < START_PATIENCE {
+        if self.started.elapsed() < START_TIMEOUT {
             if let Some(source) = self.sources().iter().find(|source| !source.in_step) {
                 return Err(format!("starting: {}: {}", source.source, source.detail));
             }

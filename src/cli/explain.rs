@@ -24,7 +24,7 @@ pub struct Explain {
 }
 
 impl Explain {
-    pub(super) fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
+    pub fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
         let config = sources.load(Needs::Settings)?;
         // Discovery tells of the sources that it cannot read in the log.
         telemetry::log::configure(Log {
@@ -51,7 +51,7 @@ impl Explain {
 }
 
 /// Reads TARGET arguments.
-pub(super) fn questions(targets: &[String]) -> Result<Vec<Question>, config::Error> {
+pub fn questions(targets: &[String]) -> Result<Vec<Question>, config::Error> {
     let question = |text: &String| {
         let shown = text.rsplit('@').next().unwrap_or(text);
         let shown = shown.split(['?', '#']).next().unwrap_or(shown).escape_debug();
@@ -90,7 +90,7 @@ async fn work_out(mut config: Config, questions: &[Question]) -> Result<Vec<Expl
         .await)
 }
 
-pub(super) fn sentence(explanation: &Explanation) -> String {
+pub fn sentence(explanation: &Explanation) -> String {
     let Explanation { target, route, rule, origin, resolved, upstreams, pac, pac_error } =
         explanation;
     let mut line = format!("{target}: {}", route.word());

@@ -42,6 +42,6 @@ async fn ask(admin: &Admin) -> Result<(), String> {
 async fn knock(config: &Config) -> Result<(), String> {
     let address = config::client_address(&config.listen)
         .ok_or("no listener has a fixed port to knock on; set --listen or --admin")?;
-    let knocked = probe::knock(address, probe::KNOCK_PATIENCE).await;
+    let knocked = probe::knock(address, probe::KNOCK_TIMEOUT).await;
     knocked.map_err(|why| format!("no daemon answers at {address}: {why}"))
 }

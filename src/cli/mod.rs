@@ -2,14 +2,12 @@
 
 mod check;
 mod discover;
-pub mod doctor;
 mod env;
 mod exec;
-mod explain;
+pub mod explain;
 mod generate;
 mod health;
 mod run;
-pub mod setup;
 mod status;
 mod trust;
 
@@ -20,7 +18,7 @@ use clap::{Parser, Subcommand};
 
 use crate::config::{Config, Environment, Flags, Needs};
 use crate::daemon::Error;
-use crate::{sys, telemetry};
+use crate::{doctor, setup, sys, telemetry};
 
 /// A node-local forwarding proxy that keeps cluster traffic away from the corporate proxy
 #[derive(Parser)]
@@ -50,9 +48,9 @@ enum Command {
 }
 
 /// Where every command gets its settings.
-struct Sources {
-    flags: Flags,
-    environment: Environment,
+pub struct Sources {
+    pub flags: Flags,
+    pub environment: Environment,
 }
 
 /// Runs the command that the process's arguments name.
@@ -101,31 +99,31 @@ fn masked(error: clap::Error) -> clap::Error {
 
 impl Sources {
     /// The configuration for a command that keeps no log. Its warnings go to standard error.
-    fn load(&self, needs: Needs) -> Result<Config, Error> {
+    pub fn load(&self, needs: Needs) -> Result<Config, Error> {
         let config = Config::load(&self.flags, &self.environment, needs)?;
         config.warnings.iter().for_each(warn);
         Ok(config)
     }
 }
 
-fn warn(warning: impl std::fmt::Display) {
+pub fn warn(warning: impl std::fmt::Display) {
     _ = writeln!(io::stderr(), "warning: {warning}");
 }
 
 /// Writes a result. A reader that has had enough, as `head` has, is no error.
-fn print(text: &str) -> Result<ExitCode, Error> {
+pub fn print(text: &str) -> Result<ExitCode, Error> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(why) if why.kind() != io::ErrorKind::BrokenPipe => Err(why.into()),
         _ => Ok(ExitCode::SUCCESS),
     }
 }
 
-fn json_line(value: &impl serde::Serialize) -> io::Result<String> {
+pub fn json_line(value: &impl serde::Serialize) -> io::Result<String> {
     Ok(serde_json::to_string(value)? + "\n")
 }
 
 /// Runs a short command's work, and does not wait for lookups that it has given up on.
-fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+pub fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_background();

@@ -7,10 +7,11 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Map, Value};
 
 use super::{Sources, print};
-use crate::config::{self, Config, Needs, text};
+use crate::config::{self, Config, Needs};
 use crate::daemon::Error;
 use crate::net::tls::{CA_FILE, files};
 use crate::sys::file::write_atomic;
+use crate::text;
 
 const DATA: &str = "certificate-authority-data";
 const LARGEST: usize = 64 << 20;

@@ -11,7 +11,6 @@ mod flags;
 mod read;
 mod rules;
 mod secret;
-pub mod text;
 mod tree;
 mod units;
 mod upstream;

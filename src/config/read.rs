@@ -16,10 +16,11 @@ use super::tree::{Node, Table};
 use super::{
     Admin, Config, Credentials, DEFAULT_LISTEN, Discovery, Environment, Error, Flags, Identity,
     Limits, Listen, ListenerTls, Log, LogFormat, Login, Needs, Pac, PacSource, Secret, Timeouts,
-    Upstream, User, files, text, units,
+    Upstream, User, files, units,
 };
 use crate::route::Action;
 use crate::target::{Target, UrlParts};
+use crate::text;
 
 /// Where root keeps credentials, and where systemd keeps those of the running unit.
 pub const CREDENTIAL_STORE: &str = "/etc/credstore";

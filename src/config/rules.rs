@@ -5,10 +5,10 @@ use std::sync::Arc;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::error::{Error, Place, Source};
-use super::text;
 use super::tree::Node;
 use crate::route::list::{self, Meaning};
 use crate::route::{Action, Hosts, Pattern, Rule};
+use crate::text;
 
 #[derive(Default)]
 pub struct Rules {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use secrecy::SecretString;
 use serde::{Serialize, Serializer};
 
-use super::text;
+use crate::text;
 
 const LONGEST: usize = 64 << 10;
 

@@ -21,14 +21,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::AsyncReadExt as _;
 use tokio::time::timeout;
 
-use super::listeners::{Source, Spare};
+use super::listeners::{BoundSocket, Source};
 use crate::sys;
 
 pub const VARIABLE: &str = "FIRSTHOP_HANDOVER";
 
 /// The most descriptors that Linux passes in one message.
 const MOST: usize = 253;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Where a new binary will be found. Ask before it is replaced.
 ///
@@ -45,7 +45,7 @@ pub fn program() -> io::Result<PathBuf> {
 }
 
 /// Starts `program` with our arguments, and gives its process id once it is serving.
-pub async fn start_successor(program: PathBuf, listeners: Vec<Spare>) -> io::Result<u32> {
+pub async fn start_successor(program: PathBuf, listeners: Vec<BoundSocket>) -> io::Result<u32> {
     if rustix::process::getpid().is_init() {
         return Err(io::Error::other(
             "a container ends with its first process; restart it instead",
@@ -70,9 +70,9 @@ pub async fn start_successor(program: PathBuf, listeners: Vec<Spare>) -> io::Res
     let mut id = [0; 4];
     ours.read_exact(&mut id).await?;
     let mut successor = Unproven(Pid::from_raw(i32::from_ne_bytes(id)));
-    let ready = timeout(PATIENCE, ours.read_u8()).await;
+    let ready = timeout(TIMEOUT, ours.read_u8()).await;
     let ready =
-        ready.map_err(|_| io::Error::other(format!("it was not ready within {PATIENCE:?}")))?;
+        ready.map_err(|_| io::Error::other(format!("it was not ready within {TIMEOUT:?}")))?;
     successor.0 = None;
     ready.map_err(|_| {
         io::Error::other(format!("{} exited before it was ready", program.display()))
@@ -91,7 +91,7 @@ impl Drop for Unproven {
     }
 }
 
-fn send(socket: &UnixStream, listeners: &[Spare]) -> io::Result<()> {
+fn send(socket: &UnixStream, listeners: &[BoundSocket]) -> io::Result<()> {
     let sockets: Vec<_> = listeners.iter().map(|spare| spare.socket.as_fd()).collect();
     let sources: Vec<u8> = listeners.iter().map(|spare| spare.source as u8).collect();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
@@ -104,7 +104,7 @@ fn send(socket: &UnixStream, listeners: &[Spare]) -> io::Result<()> {
 }
 
 /// The predecessor's listeners.
-pub fn receive() -> io::Result<Vec<Spare>> {
+pub fn receive() -> io::Result<Vec<BoundSocket>> {
     let mut sources = [0; MOST];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
@@ -124,7 +124,7 @@ pub fn receive() -> io::Result<Vec<Spare>> {
     sockets
         .flatten()
         .zip(sources)
-        .map(|(socket, byte)| Spare::adopt(socket, source(byte)))
+        .map(|(socket, byte)| BoundSocket::adopt(socket, source(byte)))
         .collect()
 }
 

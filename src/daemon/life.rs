@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{error, info, warn};
 
-use super::listeners::{Source, Spare};
+use super::listeners::{BoundSocket, Source};
 use super::{Daemon, Error, handover, manager};
 use crate::config::{Config, Environment, Flags, Listen, Needs, PacSource, Traffic};
 use crate::inbound::Mode;
@@ -87,9 +87,9 @@ pub async fn run(config: Config, flags: &Flags, environment: &Environment) -> Re
     Ok(())
 }
 
-fn activated() -> io::Result<Vec<Spare>> {
+fn activated() -> io::Result<Vec<BoundSocket>> {
     let sockets = sys::process::activated_sockets()?.into_iter();
-    sockets.map(|socket| Spare::adopt(socket, Source::ServiceManager)).collect()
+    sockets.map(|socket| BoundSocket::adopt(socket, Source::ServiceManager)).collect()
 }
 
 /// The listener to knock at. The pods' address may not exist, and a VPN's may go: neither is a

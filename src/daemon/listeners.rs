@@ -24,13 +24,13 @@ const BACKLOG: i32 = 65_535;
 
 #[derive(Clone, Default)]
 pub struct Listeners {
-    sockets: Vec<(Spare, Listen, Mode)>,
+    sockets: Vec<(BoundSocket, Listen, Mode)>,
     admin: Option<AdminSocket>,
 }
 
 /// A listening socket, whatever it was last used for.
 #[derive(Clone)]
-pub struct Spare {
+pub struct BoundSocket {
     pub socket: Arc<TcpListener>,
     pub source: Source,
     local: SocketAddr,
@@ -47,11 +47,11 @@ pub enum Source {
 
 #[derive(Clone)]
 enum AdminSocket {
-    Tcp(Spare),
+    Tcp(BoundSocket),
     Unix(PathBuf, Arc<UnixListener>),
 }
 
-impl Spare {
+impl BoundSocket {
     pub fn adopt(socket: OwnedFd, source: Source) -> io::Result<Self> {
         let socket = std::net::TcpListener::from(socket);
         let local =
@@ -99,11 +99,11 @@ impl Listeners {
     /// The sockets for `config`. Those from the service manager are served whether it names them or not.
     pub fn bind(
         config: &Config,
-        mut spares: Vec<Spare>,
+        mut spares: Vec<BoundSocket>,
         old: Option<&Self>,
         is_successor: bool,
     ) -> Result<Self, Error> {
-        let is_activated = |spare: &Spare| spare.source == Source::ServiceManager;
+        let is_activated = |spare: &BoundSocket| spare.source == Source::ServiceManager;
         let is_replaced = config.is_listen_default && spares.iter().any(is_activated);
         let proxies =
             config.listen.iter().filter(|_| !is_replaced).map(|listen| (listen, Mode::Proxy));
@@ -111,14 +111,15 @@ impl Listeners {
         for (listen, mode) in
             proxies.chain(config.transparent.iter().map(|listen| (listen, Mode::Transparent)))
         {
-            let spare =
-                Spare::take(&mut spares, listen.address, |socket| prepare(socket, listen, config))?;
+            let spare = BoundSocket::take(&mut spares, listen.address, |socket| {
+                prepare(socket, listen, config)
+            })?;
             sockets.push((spare.clone(), Listen { address: spare.local, ..listen.clone() }, mode));
         }
         let admin = match (&config.admin, old.and_then(|old| old.admin.as_ref())) {
             (None, _) => None,
             (Some(Admin::Tcp(address)), _) => {
-                Some(AdminSocket::Tcp(Spare::take(&mut spares, *address, |_| Ok(()))?))
+                Some(AdminSocket::Tcp(BoundSocket::take(&mut spares, *address, |_| Ok(()))?))
             }
             (Some(Admin::Unix(path)), Some(kept @ AdminSocket::Unix(old, _))) if path == old => {
                 Some(kept.clone())
@@ -139,7 +140,7 @@ impl Listeners {
                 crate::config::Error::new("`listen` is empty, so nobody could connect").into()
             );
         }
-        for (Spare { socket, .. }, _, mode) in &sockets {
+        for (BoundSocket { socket, .. }, _, mode) in &sockets {
             net::configure(&**socket)?;
             // A proxy's client speaks first, and to accept it only then saves a wake-up.
             sys::socket::set_defer_accept(&**socket, *mode == Mode::Proxy)?;
@@ -155,7 +156,7 @@ impl Listeners {
         }
         let endpoint = endpoint.clone();
         match self.admin.clone() {
-            Some(AdminSocket::Tcp(Spare { socket, .. })) => {
+            Some(AdminSocket::Tcp(BoundSocket { socket, .. })) => {
                 tasks.spawn(async move { endpoint.serve(|| socket.accept()).await });
             }
             Some(AdminSocket::Unix(_, socket)) => {
@@ -192,11 +193,11 @@ impl Listeners {
     }
 
     /// Every TCP socket.
-    pub fn spares(&self) -> Vec<Spare> {
+    pub fn spares(&self) -> Vec<BoundSocket> {
         self.sockets.iter().map(|(spare, ..)| spare).chain(self.tcp_admin()).cloned().collect()
     }
 
-    fn tcp_admin(&self) -> Option<&Spare> {
+    fn tcp_admin(&self) -> Option<&BoundSocket> {
         match &self.admin {
             Some(AdminSocket::Tcp(spare)) => Some(spare),
             _ => None,

@@ -15,7 +15,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, spawn_blocking};
 
 pub use self::life::run;
-use self::listeners::{Listeners, Spare};
+use self::listeners::{BoundSocket, Listeners};
 pub use self::validate::validate;
 use crate::admin::Endpoint;
 use crate::config::{self, Config};
@@ -28,7 +28,7 @@ use crate::sys;
 use crate::telemetry::Tally;
 
 /// More threads than this only add memory: one moves gigabytes a second.
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 
 pub struct Daemon {
     pub service: Arc<Service>,
@@ -51,7 +51,7 @@ pub enum Error {
 /// The runtime for a daemon with this configuration.
 pub fn runtime(config: &Config) -> std::io::Result<Runtime> {
     let cores =
-        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+        std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
     match config.threads.unwrap_or(cores) {
         1 => Builder::new_current_thread().enable_all().build(),
         threads => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
@@ -65,7 +65,11 @@ impl Daemon {
     }
 
     /// Serves, using `spares` where it can. A successor takes the admin socket's path over.
-    fn start_with(config: Config, spares: Vec<Spare>, is_successor: bool) -> Result<Self, Error> {
+    fn start_with(
+        config: Config,
+        spares: Vec<BoundSocket>,
+        is_successor: bool,
+    ) -> Result<Self, Error> {
         let config = Arc::new(config);
         let descriptors = sys::process::raise_descriptor_limit();
         let resolver = Resolver::new(&config);

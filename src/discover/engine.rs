@@ -1,4 +1,4 @@
-//! Sleeps until a link, a file or the API has news; then updates the ledger and tells the daemon.
+//! Sleeps until a link, a file or the API has news; then updates the fact store and tells the daemon.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -12,10 +12,10 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::api::{Access, Api, Route, Update};
-use super::ledger::Ledger;
+use super::kube::{Access, Api, Route, Update};
 use super::scan::{Scan, Scanner};
 use super::state::{self, State};
+use super::store::FactStore;
 use super::{Connect, Learned, SourceStatus, host, published_file};
 use crate::config::Config;
 use crate::sys::inotify::{Trail, Watcher};
@@ -43,7 +43,7 @@ pub enum Purpose {
 pub struct Engine {
     purpose: Purpose,
     scanner: Scanner,
-    ledger: Ledger,
+    store: FactStore,
     trail: Trail,
     route: Route,
     access: Option<Access>,
@@ -67,7 +67,7 @@ impl Engine {
         let mut engine = Self {
             purpose,
             scanner,
-            ledger: Ledger::new(stored.unwrap_or_default()),
+            store: FactStore::new(stored.unwrap_or_default()),
             trail: Trail::new(),
             route: Route::new(config, connect, learned.subscribe()),
             access: None,
@@ -79,7 +79,7 @@ impl Engine {
             unsaved: None,
             warned: BTreeSet::new(),
         };
-        engine.ledger.note_interfaces(host::interfaces());
+        engine.store.note_interfaces(host::interfaces());
         engine.note(engine.scanner.scan(None), true);
         engine.announce();
         engine
@@ -89,11 +89,11 @@ impl Engine {
     pub fn reconfigure(&mut self, config: &Config, connect: Connect) {
         if self.scanner.kubeconfig != config.discovery.kubeconfig {
             self.access = None;
-            self.ledger.await_api(&[]);
+            self.store.await_api(&[]);
         }
         (self.scanner, self.state_file) = places(config, self.purpose);
         self.route = Route::new(config, connect, self.learned.subscribe());
-        self.ledger.stored_changed = true;
+        self.store.stored_changed = true;
     }
 
     pub fn subscribe(&self) -> (watch::Receiver<Arc<Learned>>, watch::Receiver<Vec<SourceStatus>>) {
@@ -107,7 +107,7 @@ impl Engine {
             drop(sender);
             let gather = async {
                 while let Some(update) = updates.recv().await {
-                    self.ledger.apply(update);
+                    self.store.apply(update);
                 }
             };
             if timeout(SURVEY_LIMIT, gather).await.is_err() {
@@ -115,7 +115,7 @@ impl Engine {
             }
             self.announce();
         }
-        (self.ledger.learn(&self.learned.borrow()).0, self.ledger.status())
+        (self.store.learn(&self.learned.borrow()).0, self.store.status())
     }
 
     pub async fn follow<T>(&mut self, stop: impl Future<Output = T>) -> T {
@@ -138,12 +138,12 @@ impl Engine {
             tokio::select! {
                 stopped = &mut stop => return stopped,
                 _ = updates.recv_many(&mut batch, 256) => {
-                    batch.into_iter().for_each(|update| self.ledger.apply(update));
+                    batch.into_iter().for_each(|update| self.store.apply(update));
                 }
                 news = or_never(links.as_ref().map(Changes::next)) => {
                     links = or_poll(news).and(links);
                     sleep(PAUSE).await;
-                    self.ledger.note_interfaces(host::interfaces());
+                    self.store.note_interfaces(host::interfaces());
                 }
                 news = or_never(files.as_ref().map(Watcher::next)) => {
                     files = or_poll(news).and(files);
@@ -158,7 +158,7 @@ impl Engine {
                     look_at = Instant::now() + match self.watch_trail(&mut files) {
                         true => PAUSE,
                         // At boot they may be on a disk that is yet to be mounted.
-                        false if self.ledger.awaits_credentials() => BLIND_POLL,
+                        false if self.store.awaits_credentials() => BLIND_POLL,
                         false if links.is_some() && files.is_some() => SAFETY_POLL,
                         false => BLIND_POLL,
                     };
@@ -169,7 +169,7 @@ impl Engine {
                 }
             }
             let rebuilt = self.announce();
-            if self.ledger.stored_changed && self.saving.is_empty() {
+            if self.store.stored_changed && self.saving.is_empty() {
                 self.start_saving();
             }
             if rebuilt {
@@ -195,21 +195,21 @@ impl Engine {
     }
 
     async fn look(&mut self, forget: bool) -> bool {
-        self.ledger.note_interfaces(host::interfaces());
+        self.store.note_interfaces(host::interfaces());
         // A write that failed gets another try.
-        self.ledger.stored_changed |= self.unsaved.is_some();
-        let (scanner, seen) = (self.scanner.clone(), self.ledger.published_hash());
+        self.store.stored_changed |= self.unsaved.is_some();
+        let (scanner, seen) = (self.scanner.clone(), self.store.published_hash());
         spawn_blocking(move || scanner.scan(seen)).await.is_ok_and(|scan| self.note(scan, forget))
     }
 
     /// Says whether a later look with `forget` is called for.
     fn note(&mut self, scan: Scan, forget: bool) -> bool {
         self.trail = scan.trail;
-        self.ledger.note_host(scan.host);
-        self.ledger.note_published(scan.published);
+        self.store.note_host(scan.host);
+        self.store.note_published(scan.published);
         let mut unsettled = false;
         for (source, reading) in scan.readings {
-            unsettled |= self.ledger.note_reading(source, reading, forget);
+            unsettled |= self.store.note_reading(source, reading, forget);
         }
         // Credentials that vanish, or are caught half written, may well still be good.
         let old = self.access.as_ref();
@@ -219,15 +219,15 @@ impl Engine {
         };
         if let Some(access) = scan.access.filter(is_news) {
             if !old.is_some_and(|old| old.continues(&access)) {
-                let server = self.route.server_facts_now(&access.kubeconfig, self.ledger.server());
-                self.ledger.apply(Update::Server(server));
-                self.ledger.await_api(access.kinds);
+                let server = self.route.server_facts_now(&access.kubeconfig, self.store.server());
+                self.store.apply(Update::Server(server));
+                self.store.await_api(access.kinds);
             }
             self.access = Some(access);
         }
         let lists_nodes = self.access.as_ref().is_some_and(|access| access.lists_nodes);
         let expects_nodes = lists_nodes || scan.expects_nodes;
-        self.ledger.note_access(&scan.access_problems, self.access.is_some(), expects_nodes);
+        self.store.note_access(&scan.access_problems, self.access.is_some(), expects_nodes);
         unsettled
     }
 
@@ -241,11 +241,11 @@ impl Engine {
 
     /// Says whether the rules were made anew.
     fn announce(&mut self) -> bool {
-        let rebuild = mem::take(&mut self.ledger.rules_changed);
+        let rebuild = mem::take(&mut self.store.rules_changed);
         if rebuild {
             self.release_memory();
             let learned;
-            (learned, self.refusals) = self.ledger.learn(&self.learned.borrow());
+            (learned, self.refusals) = self.store.learn(&self.learned.borrow());
             if learned != **self.learned.borrow() {
                 let rules = learned.rules.len();
                 self.learned.send_replace(Arc::new(learned));
@@ -253,7 +253,7 @@ impl Engine {
             }
         }
 
-        let status = self.ledger.status();
+        let status = self.store.status();
         for source in status.iter().filter(|source| source.in_step) {
             if self.status.borrow().iter().any(|old| old.source == source.source && !old.in_step)
                 && self.purpose != Purpose::Survey
@@ -262,12 +262,12 @@ impl Engine {
             }
         }
         if status != *self.status.borrow() {
-            self.ledger.stored_changed |= self.purpose == Purpose::Publish;
+            self.store.stored_changed |= self.purpose == Purpose::Publish;
             self.status.send_replace(status);
         }
 
         let warnings =
-            self.ledger.warnings().chain(self.refusals.iter().chain(&self.unsaved).cloned());
+            self.store.warnings().chain(self.refusals.iter().chain(&self.unsaved).cloned());
         let old = mem::replace(&mut self.warned, warnings.collect());
         self.warned.difference(&old).for_each(|warning| tracing::warn!("{warning}"));
         rebuild
@@ -281,11 +281,11 @@ impl Engine {
     }
 
     fn start_saving(&mut self) {
-        self.ledger.stored_changed = false;
+        self.store.stored_changed = false;
         let Some(path) = self.state_file.clone() else { return };
         let mut status = self.status.borrow().clone();
-        status.retain(|it| self.purpose == Purpose::Publish && Ledger::is_published(&it.source));
-        let state = State::new(self.ledger.stored(), self.ledger.follows_nodes(), status);
+        status.retain(|it| self.purpose == Purpose::Publish && FactStore::is_published(&it.source));
+        let state = State::new(self.store.stored(), self.store.follows_nodes(), status);
         let bytes = serde_json::to_vec(&state);
         self.saving.spawn_blocking(move || state::write(&path, &bytes?));
     }

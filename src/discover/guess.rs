@@ -1,9 +1,9 @@
 //! Default networks that a worker assumes because its disk does not name the real ones. People
 //! move those ranges away from corporate ones, so the API's word displaces them.
 
-use super::facts::{Fact, Facts};
 use super::scan::Reading;
 use super::trust;
+use crate::node::facts::{Fact, Facts};
 use crate::target::Host;
 
 /// Ends the origin of a guess that may be displaced, in the state file too.

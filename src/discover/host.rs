@@ -3,8 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::facts::{Fact, Facts};
-use super::files::Files;
+use crate::node::facts::{Fact, Facts};
+use crate::node::files::Files;
 use crate::sys::{self, interfaces};
 
 pub fn interfaces() -> io::Result<Facts> {

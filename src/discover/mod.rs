@@ -1,24 +1,15 @@
 //! Turns this host and its cluster into rules.
 //!
-//! Each source gives [`facts`]; the [`ledger`] keeps the last good ones; [`trust`] judges them.
+//! Each source gives facts; the [`store`] keeps the last good ones; [`trust`] judges them.
 //! The [`engine`] repeats that whenever a link, a file or the API announces a change.
 
-pub mod api;
 mod engine;
-pub mod facts;
-pub mod files;
-mod flags;
 mod guess;
 mod host;
-mod kubeadm;
-pub mod kubeconfig;
-mod kubelet;
-mod ledger;
-pub mod rancher;
+pub mod kube;
 pub mod scan;
-pub mod service;
 pub mod state;
-pub mod static_pod;
+mod store;
 pub mod trust;
 
 use std::collections::HashMap;

@@ -3,13 +3,14 @@
 use std::hash::{BuildHasher as _, RandomState};
 use std::path::{Path, PathBuf};
 
-use super::api::{Access, Kind};
-use super::facts::Facts;
-use super::files::{Files, Problem};
-use super::kubeconfig::Kubeconfig;
-use super::rancher::Distribution;
+use super::kube::{Access, Kind};
 use super::state::{self, State};
-use super::{guess, host, kubeadm};
+use super::{guess, host};
+use crate::node::facts::Facts;
+use crate::node::files::{Files, Problem};
+use crate::node::kubeadm;
+use crate::node::kubeconfig::Kubeconfig;
+use crate::node::rancher::Distribution;
 use crate::sys::inotify::Trail;
 
 #[derive(Clone)]

@@ -7,9 +7,9 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::SourceStatus;
-use super::facts::Knowledge;
-use crate::config::text;
+use crate::node::facts::Knowledge;
 use crate::sys;
+use crate::text;
 
 pub const FILE_NAME: &str = "cluster.json";
 const VERSION: u64 = 1;

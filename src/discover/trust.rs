@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::Learned;
-use super::facts::Fact;
+use crate::node::facts::Fact;
 use crate::route::{Action, Hosts, Origin, Pattern, Rule};
 use crate::target::{Host, Name};
 

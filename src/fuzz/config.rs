@@ -5,8 +5,9 @@ use std::path::Path;
 use toml::de::{DeTable, DeValue};
 
 use super::{SECRET, assert_no_secret, assert_one_line, write};
-use crate::config::{Config, Environment, Flags, Needs, text};
+use crate::config::{Config, Environment, Flags, Needs};
 use crate::route::list::{self, Meaning};
+use crate::text;
 
 pub fn config(bytes: &[u8], root: &Path) {
     let Ok(text) = text::decode(bytes) else { return };

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use super::{SECRET, assert_no_secret, assert_one_line};
-use crate::cli::doctor::go::{self, NoProxy};
 use crate::config::{Config, Environment, Flags, Needs};
 use crate::net::hosts_file;
+use crate::node::go_proxy::{self, NoProxy};
 use crate::sys::interfaces;
 use crate::target::{Host, Name};
 
@@ -45,7 +45,7 @@ fn variables(text: &str, root: &Path) {
 
 /// No entry voids its neighbour.
 fn go_list(text: &str) {
-    go::url_fault(text);
+    go_proxy::url_fault(text);
     for neighbour in ["node.example", "10.1.2.3"] {
         let host: Host = neighbour.parse().expect("a valid host");
         let list = NoProxy::parse(&format!("{text},{neighbour},{text}"));

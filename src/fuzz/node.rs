@@ -4,9 +4,9 @@ use std::hash::RandomState;
 use std::path::Path;
 
 use super::{assert_no_secret, assert_one_line, write};
-use crate::discover::files::Files;
 use crate::discover::scan::Scanner;
-use crate::discover::service::Manager;
+use crate::node::files::Files;
+use crate::node::service::Manager;
 
 const PATHS: [&str; 14] = [
     "/etc/systemd/system.conf",

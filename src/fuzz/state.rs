@@ -4,15 +4,15 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use super::{assert_no_secret, assert_one_line, write};
-use crate::cli::setup::record::Record;
-use crate::cli::setup::tree::{Entry, Tree};
 use crate::config::PacSource;
-use crate::discover::api::objects::{Kind, Object};
-use crate::discover::facts::{Facts, Knowledge};
+use crate::discover::kube::objects::{Kind, Object};
 use crate::discover::state::State;
 use crate::discover::{Learned, trust};
+use crate::node::facts::{Facts, Knowledge};
 use crate::pac::store::Store;
 use crate::route::{Client, Hosts, Table};
+use crate::setup::record::Record;
+use crate::setup::tree::{Entry, Tree};
 use crate::target::{Host, Target};
 
 pub fn state(bytes: &[u8], root: &Path) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{Asker, Gateway, Own};
+use super::{Gateway, Own, Requester};
 use crate::config::{self, Config};
 use crate::discover::{Connect, Learned};
 use crate::failure::{Cause, Failure};
@@ -31,7 +31,7 @@ impl Connector {
                     gateways.wait_for(Option::is_some).await.ok().and_then(|set| set.clone());
                 let gateway =
                     gateway.ok_or_else(|| Failure::here(Cause::Reset, "firsthop is stopping"))?;
-                gateway.open(&target, Asker::LOCAL, &mut Trail::default()).await
+                gateway.open(&target, Requester::LOCAL, &mut Trail::default()).await
             })
         })
     }

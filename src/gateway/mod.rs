@@ -50,7 +50,7 @@ pub struct Own {
 
 /// Who is asking.
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
+pub struct Requester<'a> {
     pub client: Client,
     /// Whole header lines, such as `Via`, for any CONNECT that is sent on its behalf.
     pub fields: &'a [u8],
@@ -58,7 +58,7 @@ pub struct Asker<'a> {
     pub original: Option<IpAddr>,
 }
 
-impl Asker<'_> {
+impl Requester<'_> {
     /// firsthop itself.
     pub const LOCAL: Self = Self { client: Client::Local, fields: &[], original: None };
 }
@@ -95,13 +95,13 @@ impl Gateway {
     pub async fn open(
         &self,
         target: &Target,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
         trail: &mut Trail,
     ) -> Result<Stream, Failure> {
-        let route = self.route_for(asker, target, Traffic::Tunnels, "").await;
+        let route = self.route_for(requester, target, Traffic::Tunnels, "").await;
         let mut attempts = self.attempts(&route, trail)?;
         loop {
-            let opened = self.open_by(attempts.current(), &route, asker).await;
+            let opened = self.open_by(attempts.current(), &route, requester).await;
             if let Some(outcome) = attempts.settle(opened, |_| true) {
                 return outcome;
             }
@@ -112,15 +112,15 @@ impl Gateway {
     pub async fn send(
         &self,
         request: &Request,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
         trail: &mut Trail,
     ) -> Result<Answer, Failure> {
         let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
         let path = request.uri().path_and_query().map_or("", |path| path.as_str());
-        let route = self.route_for(asker, &request.target, traffic, path).await;
+        let route = self.route_for(requester, &request.target, traffic, path).await;
         let mut attempts = self.attempts(&route, trail)?;
         loop {
-            let answer = self.send_by(attempts.current(), &route, request, asker).await;
+            let answer = self.send_by(attempts.current(), &route, request, requester).await;
             let is_intact = |failure: &Failure| match failure.phase {
                 Phase::Answer => request.is_repeatable(),
                 _ => request.progress() == 0,
@@ -135,11 +135,11 @@ impl Gateway {
         &self,
         next: &Next,
         route: &Route<'_>,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
     ) -> Result<Stream, Failure> {
         match next {
             Next::Direct => self.direct(route).await,
-            Next::Proxy(upstream) => upstream.tunnel(route.target, asker.fields).await,
+            Next::Proxy(upstream) => upstream.tunnel(route.target, requester.fields).await,
         }
     }
 
@@ -148,7 +148,7 @@ impl Gateway {
         next: &Next,
         route: &Route<'_>,
         request: &Request,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
     ) -> Result<Answer, Failure> {
         let (target, is_secure) = (request.target.clone(), request.is_secure);
         let origin = Hop::Origin(target.clone());
@@ -159,12 +159,15 @@ impl Gateway {
             Next::Proxy(upstream) => {
                 Key::Tunnel { target, is_secure, upstream: upstream.label.clone() }
             }
-            Next::Direct => {
-                Key::Direct { target, is_secure, client: asker.client, original: asker.original }
-            }
+            Next::Direct => Key::Direct {
+                target,
+                is_secure,
+                client: requester.client,
+                original: requester.original,
+            },
         };
         let open = || async {
-            let stream = self.open_by(next, route, asker).await?;
+            let stream = self.open_by(next, route, requester).await?;
             if is_secure { self.secure(stream, &request.target, &origin).await } else { Ok(stream) }
         };
         self.context.pool.send(key, &origin, request, || request.for_origin(), open).await

@@ -1,14 +1,15 @@
 //! Gathers what the table needs to know about a target, and asks it.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::{Asker, Gateway};
+use super::{Gateway, Requester};
 use crate::config::{Config, Traffic};
 use crate::discover::Learned;
 use crate::pac::{Answer, Fault};
@@ -16,7 +17,7 @@ use crate::route::{Client, Decision, Table, Way};
 use crate::target::{Host, Name, Target};
 
 /// How long a request for a kubelet that nothing knows waits for its Node to be seen.
-const NODE_PATIENCE: Duration = Duration::from_secs(3);
+const NODE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The table, kept in step with discovery.
 pub(super) struct Routes {
@@ -92,7 +93,7 @@ impl Gateway {
         traffic: Traffic,
         path: &str,
     ) -> Route<'a> {
-        self.route_for(Asker { client, ..Asker::LOCAL }, target, traffic, path).await
+        self.route_for(Requester { client, ..Requester::LOCAL }, target, traffic, path).await
     }
 
     /// Whether a rule sends a client that dialled `original` there directly.
@@ -103,12 +104,12 @@ impl Gateway {
 
     pub(super) async fn route_for<'a>(
         &self,
-        asker: Asker<'_>,
+        requester: Requester<'_>,
         target: &'a Target,
         traffic: Traffic,
         path: &str,
     ) -> Route<'a> {
-        let Asker { client, original, .. } = asker;
+        let Requester { client, original, .. } = requester;
         let mut known = self.known();
         let mut resolved = Vec::new();
         if let Host::Name(name) = &target.host {
@@ -146,7 +147,7 @@ impl Gateway {
             Arc::ptr_eq(&known.learned, &learned.borrow()).then_some(known)
         };
         up_to_date().unwrap_or_else(|| {
-            let _alone = rebuilding.lock().unwrap_or_else(PoisonError::into_inner);
+            let _alone = rebuilding.lock();
             up_to_date().unwrap_or_else(|| {
                 let latest = learned.borrow().clone();
                 let known = Arc::new(Known::new(&self.config, latest));
@@ -163,7 +164,7 @@ impl Gateway {
             async { drop(learned.wait_for(|learned| learned.nodes.contains_key(name)).await) };
         let resolves = async { !self.dialer().resolver.glance(name).await.is_empty() };
         tokio::select! {
-            _ = timeout(NODE_PATIENCE, seen) => {}
+            _ = timeout(NODE_TIMEOUT, seen) => {}
             true = resolves => {}
         }
     }

@@ -1,8 +1,10 @@
 //! Asks the PAC script, and turns its answer into next hops.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::{Gateway, Next, Route};
 use crate::config::{self, ProxyUrl, Traffic};
@@ -36,7 +38,7 @@ impl Gateway {
 
     /// The proxies that the script has named of late, and no `[[upstream]]` entry does.
     pub fn scripted_proxies(&self) -> Vec<Arc<Upstream>> {
-        let proxies = self.scripted.proxies.lock().unwrap_or_else(PoisonError::into_inner);
+        let proxies = self.scripted.proxies.lock();
         proxies.values().map(|(_, upstream)| upstream.clone()).collect()
     }
 
@@ -93,7 +95,7 @@ impl Gateway {
         {
             return Ok(entry.clone());
         }
-        let mut proxies = self.scripted.proxies.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut proxies = self.scripted.proxies.lock();
         let upstream = match proxies.get(url) {
             Some((_, upstream)) => upstream.clone(),
             None => self.unlisted_proxy(url)?,

@@ -2,8 +2,9 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::Service;
@@ -11,7 +12,7 @@ use crate::config::Limits;
 use crate::failure::{Cause, Failure};
 
 /// Clients past a limit are told so, but only this many at a time. The rest are reset.
-const MOST_REFUSED: usize = 256;
+const MAX_REFUSED: usize = 256;
 
 pub struct Capacity {
     /// How many connections the descriptor limit has room for, at two descriptors each.
@@ -28,7 +29,7 @@ struct Counts {
 }
 
 /// One connection's place in the counts, until it is dropped.
-pub(super) struct Seat {
+pub(super) struct ConnectionPermit {
     service: Arc<Service>,
     client: IpAddr,
     past: Option<Limit>,
@@ -43,7 +44,7 @@ enum Limit {
 
 impl Capacity {
     pub(super) fn new(descriptors: usize) -> Self {
-        let by_descriptors = (descriptors - (descriptors / 4).min(2 * MOST_REFUSED)) / 2;
+        let by_descriptors = (descriptors - (descriptors / 4).min(2 * MAX_REFUSED)) / 2;
         Self { by_descriptors, counts: Mutex::default(), emptied: Notify::new() }
     }
 
@@ -64,11 +65,11 @@ impl Capacity {
     }
 
     fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+        self.counts.lock()
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     pub fn take(service: &Arc<Service>, client: IpAddr) -> Option<Self> {
         let limits = service.snapshot.load().gateway.config.limits;
         let mut counts = service.capacity.counts();
@@ -81,7 +82,7 @@ impl Seat {
             (own >= limits.connections_per_client).then_some(Limit::PerClient)
         };
         match past {
-            Some(_) if counts.refused >= MOST_REFUSED => return None,
+            Some(_) if counts.refused >= MAX_REFUSED => return None,
             Some(_) => counts.refused += 1,
             None => {
                 counts.open += 1;
@@ -110,7 +111,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         let capacity = &self.service.capacity;
         let mut counts = capacity.counts();

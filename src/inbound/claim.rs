@@ -7,7 +7,7 @@ use httparse::Header;
 use rustls::server::Acceptor;
 
 use super::head::{has_looped, named};
-use crate::net::http::MOST_FIELDS;
+use crate::net::http::MAX_FIELDS;
 use crate::net::tls::HANDSHAKE;
 use crate::target::{Host, Name, Target};
 
@@ -51,7 +51,7 @@ impl Claim {
     }
 
     fn http(bytes: &[u8], via: &str) -> Option<Self> {
-        let mut fields = [const { MaybeUninit::uninit() }; MOST_FIELDS];
+        let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
         let mut request = httparse::Request::new(&mut []);
         match request.parse_with_uninit_headers(bytes, &mut fields) {
             Ok(httparse::Status::Partial) => None,

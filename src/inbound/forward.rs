@@ -18,11 +18,11 @@ use super::head::Plain;
 use super::one_request::OneRequest;
 use super::{Peer, tunnel};
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::gateway::{Asker, Gateway};
+use crate::gateway::{Gateway, Requester};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
 use crate::telemetry::{Record, Trail};
-use crate::upstream::{Answer, Lease, Request, Shelf};
+use crate::upstream::{Answer, IdlePool, Lease, Request};
 
 /// Fields about one connection only (RFC 9110, 7.6.1). `Transfer-Encoding` is one too, but hyper
 /// decodes it and codes it afresh.
@@ -41,11 +41,11 @@ const HOP_BY_HOP: [&str; 8] = [
 pub struct Job<'a> {
     pub peer: &'a Peer<'a>,
     pub gateway: &'a Gateway,
-    pub asker: Asker<'a>,
+    pub requester: Requester<'a>,
     pub target: Target,
     pub plain: Plain,
     pub length: usize,
-    pub private: &'a OnceLock<Shelf>,
+    pub private: &'a OnceLock<IdlePool>,
 }
 
 pub enum Forwarded {
@@ -131,7 +131,7 @@ impl Job<'_> {
         let (request, may_upgrade) = self.outgoing(request)?;
         let Answer { mut response, lease } = tokio::select! {
             biased;
-            answer = self.gateway.send(&request, self.asker, trail) => answer?,
+            answer = self.gateway.send(&request, self.requester, trail) => answer?,
             () = client.abandoned() => return Err(tunnel::gone()),
         };
         let status = response.status();

@@ -12,7 +12,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::claim::{host_name, redirected_target};
 use crate::failure::{Cause, Failure};
-use crate::net::http::{Framing, MOST_FIELDS};
+use crate::net::http::{Framing, MAX_FIELDS};
 use crate::target::{Target, UrlParts};
 
 /// The longest URI, and the longest field name, that hyper takes.
@@ -51,13 +51,13 @@ impl Head {
         via: &str,
         original: Option<SocketAddr>,
     ) -> Result<Option<(Self, usize)>, Failure> {
-        let mut fields = [const { MaybeUninit::uninit() }; MOST_FIELDS];
+        let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
         let mut request = httparse::Request::new(&mut []);
         let length = match request.parse_with_uninit_headers(bytes, &mut fields) {
             Ok(httparse::Status::Complete(length)) => length,
             Ok(httparse::Status::Partial) => return Ok(None),
             Err(httparse::Error::TooManyHeaders) => {
-                let why = format!("sent more than {MOST_FIELDS} header fields");
+                let why = format!("sent more than {MAX_FIELDS} header fields");
                 return Err(Failure::client(Cause::HeadTooLarge, why));
             }
             Err(why) => return Err(malformed(format_args!("a request that is not HTTP/1: {why}"))),

@@ -7,9 +7,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::forward::{self, Forwarded};
 use super::head::{Head, Kind};
 use super::tunnel::{self, Tunnel};
-use super::{Peer, REFUSAL_PATIENCE, Snapshot, refusal};
+use super::{Peer, REFUSAL_TIMEOUT, Snapshot, refusal};
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::gateway::Asker;
+use crate::gateway::Requester;
 use crate::net::Stream;
 use crate::net::http::head;
 use crate::route::Client;
@@ -35,7 +35,7 @@ pub async fn serve(
                     return None;
                 }
             };
-        let asker = Asker {
+        let requester = Requester {
             client,
             fields: &head.fields,
             original: peer.original.map(|original| original.ip()),
@@ -44,14 +44,15 @@ pub async fn serve(
         let forwarded = match head.kind {
             Kind::Connect => {
                 stream.consume(length);
-                match tunnel::open(gateway, head.target, asker, &mut stream, &mut record).await {
+                match tunnel::open(gateway, head.target, requester, &mut stream, &mut record).await
+                {
                     Ok(server) => return Some(Tunnel::new(stream, server, ESTABLISHED, record)),
                     Err(failure) => Forwarded::Refused(failure),
                 }
             }
             Kind::Plain(plain) => {
                 let (target, private) = (head.target, &private);
-                let job = forward::Job { peer, gateway, asker, target, plain, length, private };
+                let job = forward::Job { peer, gateway, requester, target, plain, length, private };
                 Box::pin(job.run(&mut stream, &mut record)).await
             }
         };
@@ -81,7 +82,7 @@ pub async fn serve(
                 });
         if !is_asked_again {
             // Between requests nothing is unread, so there is nothing to wait for.
-            let patience = if is_kept { REFUSAL_PATIENCE / 20 } else { REFUSAL_PATIENCE };
+            let patience = if is_kept { REFUSAL_TIMEOUT / 20 } else { REFUSAL_TIMEOUT };
             Box::pin(stream.close(patience)).await;
             return None;
         }

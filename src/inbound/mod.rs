@@ -23,7 +23,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::access::Access;
-use self::capacity::{Capacity, Seat};
+use self::capacity::{Capacity, ConnectionPermit};
 use self::tunnel::Tunnel;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::Gateway;
@@ -33,7 +33,7 @@ use crate::route::Client;
 use crate::telemetry::{Protocol, Record};
 
 /// How long a client that will be refused anyway gets to say what it speaks.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a new client may say nothing and still be waited for by a stop.
 const FIRST_WORD: Duration = Duration::from_secs(1);
@@ -105,7 +105,7 @@ impl Service {
                 Ok((tcp, address)) => {
                     is_failing = false;
                     let address = SocketAddr::new(address.ip().to_canonical(), address.port());
-                    let Some(seat) = Seat::take(&self, address.ip()) else { continue };
+                    let Some(seat) = ConnectionPermit::take(&self, address.ip()) else { continue };
                     let socket = Socket::accepted(tcp);
                     match mode {
                         Mode::Proxy => tokio::spawn(serve(socket, address, local, seat)),
@@ -139,7 +139,7 @@ impl Service {
 }
 
 /// A connection's task. It is small, because all that a tunnel no longer needs was on the heap.
-async fn serve(socket: Socket, address: SocketAddr, local: SocketAddr, seat: Seat) {
+async fn serve(socket: Socket, address: SocketAddr, local: SocketAddr, seat: ConnectionPermit) {
     let Some(mut tunnel) = Box::pin(negotiate(socket, address, local, &seat)).await else { return };
     tunnel.run().await;
 }
@@ -149,7 +149,7 @@ async fn negotiate(
     socket: Socket,
     address: SocketAddr,
     local: SocketAddr,
-    seat: &Seat,
+    seat: &ConnectionPermit,
 ) -> Option<Box<Tunnel>> {
     let service = seat.service();
     let snapshot = service.snapshot.load_full();
@@ -157,7 +157,7 @@ async fn negotiate(
         .check()
         .and_then(|()| snapshot.access.admit(&socket, address, local, &snapshot.gateway));
     let patience = snapshot.gateway.config.timeouts.head;
-    let patience = if admission.is_ok() { patience } else { patience.min(REFUSAL_PATIENCE) };
+    let patience = if admission.is_ok() { patience } else { patience.min(REFUSAL_TIMEOUT) };
     let began = Instant::now();
     let deadline = began + patience;
 
@@ -203,7 +203,7 @@ async fn sniff(mut stream: Stream, tls: &Acceptor) -> Result<Option<Stream>, Fai
         _ = stream.fill().await;
     }
     if stream.ahead().is_empty() {
-        stream.close(REFUSAL_PATIENCE).await;
+        stream.close(REFUSAL_TIMEOUT).await;
         return Ok(None);
     }
     Ok(Some(stream))

@@ -1,6 +1,6 @@
 //! A failure as an HTTP response.
 
-use super::REFUSAL_PATIENCE;
+use super::REFUSAL_TIMEOUT;
 use crate::failure::{Cause, Failure};
 use crate::net::Stream;
 use crate::telemetry::Record;
@@ -10,7 +10,7 @@ pub async fn send(stream: Stream, mut record: Record, failure: Failure) {
     let response = response(&failure);
     record.conclude(Err(failure));
     drop(record);
-    Box::pin(stream.refuse(response.as_bytes(), REFUSAL_PATIENCE)).await;
+    Box::pin(stream.refuse(response.as_bytes(), REFUSAL_TIMEOUT)).await;
 }
 
 /// The reason phrase carries the cause, as it is all that Go clients print.

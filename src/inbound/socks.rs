@@ -6,9 +6,9 @@ use socks5_server::proto::{self, Address, Command, ProtocolError, Reply};
 use tokio::time::{Instant, timeout_at};
 
 use super::tunnel::{self, Tunnel};
-use super::{Access, Peer, REFUSAL_PATIENCE};
+use super::{Access, Peer, REFUSAL_TIMEOUT};
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::gateway::Asker;
+use crate::gateway::Requester;
 use crate::net::Stream;
 use crate::target::{Invalid, Target};
 use crate::telemetry::{Protocol, Record};
@@ -28,15 +28,15 @@ pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Op
         let late = |_| Refusal(Failure::timeout(Hop::Client, Phase::Request, patience), Vec::new());
         let target = request.map_err(late)??;
         let fields = peer.service.via_line.as_bytes();
-        let asker = Asker { client: peer.admission.clone()?, fields, original: None };
-        Ok(tunnel::open(&snapshot.gateway, target, asker, &mut stream, &mut record).await?)
+        let requester = Requester { client: peer.admission.clone()?, fields, original: None };
+        Ok(tunnel::open(&snapshot.gateway, target, requester, &mut stream, &mut record).await?)
     };
     match opened.await {
         Ok(server) => Some(Tunnel::new(stream, server, &reply(Reply::Succeeded), record)),
         Err(Refusal(failure, answer)) => {
             record.conclude(Err(failure));
             drop(record);
-            stream.refuse(&answer, REFUSAL_PATIENCE).await;
+            stream.refuse(&answer, REFUSAL_TIMEOUT).await;
             None
         }
     }

@@ -2,25 +2,25 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use socket2::SockRef;
 use tokio::time::{Instant, timeout};
 
-use super::capacity::Seat;
+use super::capacity::ConnectionPermit;
 use super::claim::{Claim, redirected_target};
 use super::tunnel::{self, Tunnel};
 use super::{Peer, Service, http, refusal};
 use crate::failure::{Cause, Failure};
-use crate::gateway::Asker;
+use crate::gateway::Requester;
 use crate::net::{Socket, Stream};
 use crate::telemetry::{Protocol, Record};
 
 /// After this long without a byte, the server is taken to speak first.
 const SILENCE: Duration = Duration::from_millis(500);
 /// For the rest of a ClientHello or a request's head.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(3);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Our own tunnels for redirected clients. One that arrives here was redirected in its turn, by a
 /// firewall that does not spare firsthop.
@@ -32,7 +32,12 @@ type Ends = (SocketAddr, SocketAddr);
 
 struct Listed<'a>(&'a Outbound, Ends);
 
-pub(super) async fn serve(socket: Socket, address: SocketAddr, local: SocketAddr, seat: Seat) {
+pub(super) async fn serve(
+    socket: Socket,
+    address: SocketAddr,
+    local: SocketAddr,
+    seat: ConnectionPermit,
+) {
     let Some(mut tunnel) = Box::pin(negotiate(socket, address, local, &seat)).await else { return };
     let server = tunnel.server_socket().tcp();
     let ends = server.local_addr().ok().zip(server.peer_addr().ok());
@@ -44,7 +49,7 @@ async fn negotiate(
     socket: Socket,
     address: SocketAddr,
     local: SocketAddr,
-    seat: &Seat,
+    seat: &ConnectionPermit,
 ) -> Option<Box<Tunnel>> {
     let service = seat.service();
     let snapshot = service.snapshot.load_full();
@@ -58,7 +63,7 @@ async fn negotiate(
         Ok(to) if admission.is_ok() && [80, 443].contains(&to.port()) => {
             [gateway.config.timeouts.head; 2]
         }
-        _ => [SILENCE, CLAIM_PATIENCE],
+        _ => [SILENCE, CLAIM_TIMEOUT],
     };
     let claim = read_claim(&mut stream, service, gateway.config.limits.head_size, patience).await;
 
@@ -77,8 +82,8 @@ async fn negotiate(
         Err(failure) => return refuse(stream, &claim, record(), failure).await,
     };
     let target = redirected_target(claim.name().cloned(), original);
-    let asker =
-        Asker { client, fields: service.via_line.as_bytes(), original: Some(original.ip()) };
+    let requester =
+        Requester { client, fields: service.via_line.as_bytes(), original: Some(original.ip()) };
     // Corporate proxies refuse a CONNECT to port 80, so HTTP goes to them as requests.
     if matches!(claim, Claim::Http(_)) && !gateway.is_direct(client, &target, original.ip()) {
         let deadline = Instant::now() + gateway.config.timeouts.head;
@@ -87,7 +92,7 @@ async fn negotiate(
         return Box::pin(http::serve(stream, &peer, deadline)).await;
     }
     let mut record = record();
-    match tunnel::open(gateway, target, asker, &mut stream, &mut record).await {
+    match tunnel::open(gateway, target, requester, &mut stream, &mut record).await {
         Ok(server) => Some(Tunnel::new(stream, server, &[], record)),
         Err(failure) => refuse(stream, &claim, record, failure).await,
     }
@@ -157,7 +162,7 @@ impl Outbound {
     }
 
     fn all(&self) -> MutexGuard<'_, HashSet<Ends>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -1,7 +1,7 @@
 //! A tunnel, whichever protocol asked for it.
 
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::gateway::{Asker, Gateway};
+use crate::gateway::{Gateway, Requester};
 use crate::net::relay::{self, Cut, Side};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
@@ -53,7 +53,7 @@ impl Tunnel {
 pub async fn open(
     gateway: &Gateway,
     target: Target,
-    asker: Asker<'_>,
+    requester: Requester<'_>,
     client: &mut Stream,
     record: &mut Record,
 ) -> Result<Stream, Failure> {
@@ -67,7 +67,7 @@ pub async fn open(
     };
     tokio::select! {
         biased;
-        opened = gateway.open(record.target.insert(target), asker, &mut record.trail) => opened,
+        opened = gateway.open(record.target.insert(target), requester, &mut record.trail) => opened,
         () = hung_up => Err(gone()),
     }
 }

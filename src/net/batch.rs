@@ -12,9 +12,9 @@ use crate::sys;
 
 const BATCH: u32 = 256 << 10;
 /// The longest that bytes wait for their batch to fill.
-const PATIENCE: Duration = Duration::from_millis(2);
+const TIMEOUT: Duration = Duration::from_millis(2);
 /// How much unbroken bulk earns batching. A protocol that waits for answers, or a slow link, loses
-/// [`PATIENCE`] at most once in this many bytes.
+/// [`TIMEOUT`] at most once in this many bytes.
 const EARNED_AFTER: usize = 4 << 20;
 
 pub enum Batching {
@@ -26,10 +26,10 @@ impl Batching {
     /// Notes that `length` bytes of bulk were read from `source`.
     pub fn note(&mut self, source: &Socket, length: usize) {
         match self {
-            Self::On { deadline } => deadline.as_mut().reset(Instant::now() + PATIENCE),
+            Self::On { deadline } => deadline.as_mut().reset(Instant::now() + TIMEOUT),
             Self::Off { streak } if *streak < EARNED_AFTER => *streak += length,
             Self::Off { streak } => match sys::socket::set_low_water(source.tcp(), BATCH) {
-                Ok(()) => *self = Self::On { deadline: Box::pin(sleep(PATIENCE)) },
+                Ok(()) => *self = Self::On { deadline: Box::pin(sleep(TIMEOUT)) },
                 Err(_) => *streak = 0,
             },
         }

@@ -8,7 +8,7 @@ use crate::target::{Host, Target, split_scheme};
 
 /// More entries than any client would wait for.
 const LONGEST_LIST: usize = 16;
-const MOST_QUOTED: usize = 4;
+const MAX_QUOTED: usize = 4;
 const LONGEST_QUOTE: usize = 100;
 
 /// The arguments of `FindProxyForURL`.
@@ -62,7 +62,7 @@ impl Answer {
                 None if entry.trim().is_empty() => {}
                 None => {
                     answer.skipped += 1;
-                    if answer.skipped <= MOST_QUOTED {
+                    if answer.skipped <= MAX_QUOTED {
                         // A password may hold a `;`, so any later `@` may be the end of one.
                         let is_secret = entries.clone().any(|it| it.contains('@'));
                         answer.quoted.push(if is_secret {
@@ -137,8 +137,8 @@ impl fmt::Display for Answer {
         if self.skipped > 0 {
             write!(f, "; skipped `{}`", self.quoted.join("`, `"))?;
         }
-        if self.skipped > MOST_QUOTED {
-            write!(f, " and {} more", self.skipped - MOST_QUOTED)?;
+        if self.skipped > MAX_QUOTED {
+            write!(f, " and {} more", self.skipped - MAX_QUOTED)?;
         }
         Ok(())
     }

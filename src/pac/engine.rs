@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rquickjs::context::EvalOptions;
 use rquickjs::{Coerced, Context, Ctx, Function, Persistent, Runtime, Value};
 
-use super::leash::Leash;
+use super::leash::RunControl;
 use super::{Fault, Question, helpers};
 
 /// How deep a script may recurse, and its parser: each `else if` nests. The thread needs a larger
@@ -21,7 +21,7 @@ const ENTRY: &str = "typeof FindProxyForURLEx == 'function' ? FindProxyForURLEx
     : typeof FindProxyForURL == 'function' ? FindProxyForURL : undefined";
 
 /// The leash of the run in progress, which the engine's callbacks share with its thread.
-pub type Slot = Rc<RefCell<Leash>>;
+pub type Slot = Rc<RefCell<RunControl>>;
 
 pub struct Engine {
     // Declared first, since it must be dropped before its context.

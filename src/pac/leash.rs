@@ -25,7 +25,7 @@ pub enum Request {
 }
 
 /// The run is stopped when the receiver of its requests is gone.
-pub struct Leash {
+pub struct RunControl {
     requests: mpsc::UnboundedSender<Request>,
     known: Known,
     started: Instant,
@@ -34,7 +34,7 @@ pub struct Leash {
     stopped: bool,
 }
 
-impl Leash {
+impl RunControl {
     pub fn new(known: Known) -> (Self, mpsc::UnboundedReceiver<Request>) {
         let (requests, receiver) = mpsc::unbounded_channel();
         let started = Instant::now();

@@ -13,10 +13,11 @@ mod source;
 pub mod store;
 mod worker;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
@@ -96,12 +97,12 @@ impl Pac {
         let resolve = async |name: Name| {
             let addresses = resolver.glance(&name).await;
             if addresses.is_empty() && resolver.is_unanswered(&name) {
-                late.lock().unwrap_or_else(PoisonError::into_inner).push(name);
+                late.lock().push(name);
             }
             addresses
         };
         let answer = script.ask(question, resolve).await?;
-        let late = late.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let late = late.into_inner();
         if late.is_empty() || !is_direct(&answer) {
             return Ok(answer);
         }

@@ -8,13 +8,14 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::net::IpAddr;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, oneshot};
 
-use super::leash::{Known, Leash, Request};
+use super::leash::{Known, Request, RunControl};
 use super::pool::{Pool, THREADS};
 use super::worker::{Job, Outcome};
 use super::{Answer, Fault, Question};
@@ -94,9 +95,9 @@ impl Script {
             Ok(lease) => lease,
             Err(error) => return Some(Err(Fault::Thread(error.to_string()))),
         };
-        let (leash, mut requests) = Leash::new(known.clone());
+        let (leash, mut requests) = RunControl::new(known.clone());
         let (sender, mut outcome) = oneshot::channel();
-        // These are held until the thread is free, which may be after the asker has given up.
+        // These are held until the thread is free, which may be after the requester has given up.
         let (worker, held) = (lease.worker.clone(), (lease, turn.clone()));
         let finish = Box::new(move |outcome| {
             drop(held);
@@ -138,7 +139,7 @@ impl Script {
     }
 
     fn turn(&self, question: Option<&Question>) -> Arc<Semaphore> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = self.turns.lock();
         if turns.len() == turns.capacity() {
             turns.retain(|_, turn| turn.strong_count() > 0);
             let in_use = turns.len();

@@ -10,9 +10,10 @@ use super::decode::decode;
 use super::fetch::Fetcher;
 use super::script::Script;
 use super::store::Store;
-use crate::config::{self, Config, Limits, PacSource, text};
+use crate::config::{self, Config, Limits, PacSource};
 use crate::net::{Dialer, Resolver};
 use crate::target::Name;
+use crate::text;
 
 pub struct Source {
     pub settings: config::Pac,

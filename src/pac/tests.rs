@@ -12,7 +12,7 @@ use super::script::Script;
 use super::{Fault, Question};
 use crate::target::{Name, Target};
 
-const PATIENCE: Duration = Duration::from_mins(2);
+const TIMEOUT: Duration = Duration::from_mins(2);
 const MEMORY: usize = 8 << 20;
 
 async fn resolve(name: Name) -> Vec<IpAddr> {
@@ -26,7 +26,7 @@ async fn resolve(name: Name) -> Vec<IpAddr> {
 }
 
 async fn load(text: &str) -> Result<Script, Fault> {
-    Script::load(text.into(), PATIENCE, MEMORY, resolve).await
+    Script::load(text.into(), TIMEOUT, MEMORY, resolve).await
 }
 
 fn function(body: &str) -> String {
@@ -162,7 +162,7 @@ async fn a_long_chain_of_else_if_loads_and_an_endless_one_fails() {
     assert_eq!(ask(&script, "h8000").await.unwrap(), "PROXY a:8000");
 
     let endless = function(&("if (0); else ".repeat(200_000) + ";")).into();
-    let fault = Script::load(endless, PATIENCE, 8 * MEMORY, resolve).await.err().unwrap();
+    let fault = Script::load(endless, TIMEOUT, 8 * MEMORY, resolve).await.err().unwrap();
     assert!(fault.to_string().contains("call stack size"), "{fault}");
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use super::engine::{self, Engine, Slot};
-use super::leash::{Known, Leash};
+use super::leash::{Known, RunControl};
 use super::{Fault, Question};
 
 /// The thread ends when the last clone is dropped.
@@ -17,7 +17,7 @@ pub struct Worker(mpsc::Sender<Job>);
 pub struct Job {
     /// `None` only loads the script, and has an empty answer.
     pub question: Option<Question>,
-    pub leash: Leash,
+    pub leash: RunControl,
     /// Called on the thread, once it is free again.
     pub finish: Box<dyn FnOnce(Outcome) + Send>,
 }
@@ -30,7 +30,7 @@ impl Worker {
         let (sender, jobs) = mpsc::channel::<Job>();
         let builder = thread::Builder::new().name("pac".into()).stack_size(2 * engine::STACK);
         builder.spawn(move || {
-            let leash = Rc::new(RefCell::new(Leash::new(Known::new()).0));
+            let leash = Rc::new(RefCell::new(RunControl::new(Known::new()).0));
             let mut state = State { text, memory, leash, engine: None };
             for job in jobs {
                 state.leash.replace(job.leash);

@@ -3,15 +3,15 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
 const CAPACITY: usize = 1 << 20;
 /// With [`CAPACITY`], half of the 64 MiB that Linux grants an unprivileged user's pipes.
 const MOST: usize = 32;
-const MOST_IDLE: usize = 4;
+const MAX_IDLE: usize = 4;
 
 static IDLE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
@@ -25,7 +25,7 @@ pub struct Pipe {
 impl Pipe {
     /// An empty pipe, if one can be had.
     pub fn borrow() -> Option<Self> {
-        let idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let idle = IDLE.lock().pop();
         idle.or_else(Self::open)
     }
 
@@ -42,8 +42,8 @@ impl Pipe {
 
     /// Hands an empty pipe back. One that is dropped is closed, so its bytes reach nobody else.
     pub fn give_back(self) {
-        let mut idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.is_empty() && idle.len() < MOST_IDLE {
+        let mut idle = IDLE.lock();
+        if self.is_empty() && idle.len() < MAX_IDLE {
             idle.push(self);
         }
     }

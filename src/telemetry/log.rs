@@ -1,9 +1,10 @@
 //! The process's `tracing` subscriber: events only, with a level and a format that a reload can change.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{LazyLock, Once, PoisonError, RwLock};
+use std::sync::{LazyLock, Once};
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata};
@@ -20,7 +21,7 @@ static WRITER: LazyLock<Writer> = LazyLock::new(Writer::default);
 /// Starts logging to standard error, or changes how it is done.
 pub fn configure(settings: Log) {
     static START: Once = Once::new();
-    *SETTINGS.write().unwrap_or_else(PoisonError::into_inner) = settings;
+    *SETTINGS.write() = settings;
     START.call_once(|| {
         let journal = Journal::of_stderr();
         let render = if journal.is_some() { journal::entry } else { format::line };
@@ -46,7 +47,7 @@ pub fn dropped() -> u64 {
 }
 
 fn settings() -> Log {
-    *SETTINGS.read().unwrap_or_else(PoisonError::into_inner)
+    *SETTINGS.read()
 }
 
 struct Subscriber {

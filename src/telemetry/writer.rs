@@ -2,8 +2,9 @@
 
 use std::io::{self, Write as _};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// Lines beyond this many waiting bytes are counted and dropped.
 const BACKLOG: usize = 1 << 20;
@@ -40,7 +41,7 @@ impl Writer {
 
     /// Waits, for at most `limit`, until every line is written.
     pub fn flush(&self, limit: Duration) {
-        drop(self.emptied.wait_timeout_while(self.queue(), limit, |queue| queue.is_awake));
+        self.emptied.wait_while_for(&mut self.queue(), |queue| queue.is_awake, limit);
     }
 
     /// The writing thread.
@@ -51,7 +52,7 @@ impl Writer {
             while queue.text.is_empty() {
                 queue.is_awake = false;
                 self.emptied.notify_all();
-                queue = self.filled.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                self.filled.wait(&mut queue);
             }
             let text = std::mem::take(&mut queue.text);
             let total = self.dropped.load(Relaxed);
@@ -65,7 +66,7 @@ impl Writer {
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        self.queue.lock()
     }
 }
 

@@ -8,9 +8,10 @@ mod stall;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::stall::Evidence;
@@ -21,11 +22,11 @@ use crate::target::Target;
 
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 /// For a probe that no request waits on.
-const BACKGROUND_PATIENCE: Duration = Duration::from_secs(10);
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the probe that decides whose fault a failure was.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(3);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For the probe of a request that has nowhere else to go.
-const LAST_RESORT_PATIENCE: Duration = Duration::from_millis(500);
+const LAST_RESORT_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often a waiting request looks whether another has found the upstream hung.
 const GLANCE_EVERY: Duration = Duration::from_secs(1);
 
@@ -68,7 +69,7 @@ impl Health {
     }
 
     fn fault(&self) -> MutexGuard<'_, Option<Failure>> {
-        self.last_fault.lock().unwrap_or_else(PoisonError::into_inner)
+        self.last_fault.lock()
     }
 }
 
@@ -128,8 +129,8 @@ impl Upstream {
     /// Fails unless an upstream that is down for its silence answers a probe promptly.
     pub(super) async fn recheck(&self) -> Result<(), Failure> {
         let Some(mut fault) = self.health.silence() else { return Ok(()) };
-        let probe = self.answers(Instant::now(), LAST_RESORT_PATIENCE);
-        if timeout(LAST_RESORT_PATIENCE, probe).await == Ok(true) {
+        let probe = self.answers(Instant::now(), LAST_RESORT_TIMEOUT);
+        if timeout(LAST_RESORT_TIMEOUT, probe).await == Ok(true) {
             self.mark_up();
             return Ok(());
         }
@@ -183,7 +184,7 @@ impl Upstream {
         target: &Target,
         traffic: Traffic,
     ) {
-        if !self.answers(since, VERDICT_PATIENCE).await {
+        if !self.answers(since, VERDICT_TIMEOUT).await {
             self.mark(DOWN, failure);
         } else if is_late(failure) && self.has_stalled(target, traffic).await {
             self.mark(STALLED, &failure.clone().and("nor did it for other hosts"));
@@ -252,7 +253,7 @@ async fn watch(upstream: Weak<Upstream>) {
         sleep(PROBE_EVERY).await;
         let Some(upstream) = upstream.upgrade() else { return };
         if !upstream.health.is_down()
-            || timeout(BACKGROUND_PATIENCE, upstream.has_recovered()).await == Ok(true)
+            || timeout(BACKGROUND_TIMEOUT, upstream.has_recovered()).await == Ok(true)
         {
             upstream.mark_up();
             upstream.health.is_probed.store(false, Relaxed);

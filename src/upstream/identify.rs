@@ -16,7 +16,7 @@ use crate::failure::{Cause, Failure, Phase};
 use crate::net::Stream;
 use crate::net::tls::{Connector, Trust};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const REMEMBERED: Duration = Duration::from_secs(10);
 
 /// What the last probes found, and when.
@@ -65,7 +65,7 @@ impl Upstream {
     async fn identify(&self) -> Option<ProxyScheme> {
         // TLS comes first, as many TLS servers refuse plain HTTP in plain HTTP.
         let schemes = [ProxyScheme::Https, ProxyScheme::Http, ProxyScheme::Socks5];
-        let answers = join_all(schemes.map(|scheme| timeout(PATIENCE, self.speaks(scheme)))).await;
+        let answers = join_all(schemes.map(|scheme| timeout(TIMEOUT, self.speaks(scheme)))).await;
         schemes.into_iter().zip(answers).find_map(|(scheme, speaks)| speaks.ok()?.then_some(scheme))
     }
 
@@ -77,7 +77,7 @@ impl Upstream {
             ProxyScheme::Http if self.tls.is_some() => {
                 let nonsense = stream.send(b"\x16\x03\x01\r\n\r\n").await;
                 let answers_ping = async { self.ping(&mut self.dial().await?).await };
-                let refusal = timeout(PATIENCE / 2, self.reply(&mut stream));
+                let refusal = timeout(TIMEOUT / 2, self.reply(&mut stream));
                 (nonsense.is_ok() && matches!(refusal.await, Ok(Ok(_))))
                     || answers_ping.await.is_ok()
             }
@@ -86,7 +86,7 @@ impl Upstream {
                 // No certificate has this pin: to be shown one is proof enough.
                 let Ok(tls) = Connector::new(Trust::Pin(String::new()), None) else { return false };
                 let handshake =
-                    tls.connect(stream, &self.url.address.host, &self.hop, PATIENCE).await;
+                    tls.connect(stream, &self.url.address.host, &self.hop, TIMEOUT).await;
                 handshake
                     .is_err_and(|failure| matches!(failure.cause, Cause::Certificate | Cause::Tls))
             }

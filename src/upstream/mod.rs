@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use self::auth::{Accounts, Authenticator};
 use self::health::Health;
 use self::identify::Identified;
-pub use self::pool::{Answer, Key, Lease, Pool, Shelf};
+pub use self::pool::{Answer, IdlePool, Key, Lease, Pool};
 pub use self::request::Request;
 use self::upload::Upload;
 use crate::config::{self, Config, Limits, ProxyScheme, ProxyUrl, Traffic};

@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::net::IpAddr;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -11,13 +11,14 @@ use http::Response;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Request, Upload, certificate};
 use crate::config::Config;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::Stream;
-use crate::net::http::MOST_FIELDS;
+use crate::net::http::MAX_FIELDS;
 use crate::net::tls::Connector;
 use crate::route::Client;
 use crate::sys::netlink;
@@ -51,12 +52,12 @@ pub enum Key {
 pub struct Pool {
     builder: Builder,
     patience: Duration,
-    shared: Shelf,
+    shared: IdlePool,
 }
 
 /// Where idle connections wait. They are closed with it.
 #[derive(Clone)]
-pub struct Shelf(Arc<Mutex<Idle>>);
+pub struct IdlePool(Arc<Mutex<Idle>>);
 
 /// The head of a response, and the connection on which its body is arriving.
 pub struct Answer {
@@ -105,10 +106,10 @@ impl Pool {
             .title_case_headers(true)
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
-            .max_headers(MOST_FIELDS)
+            .max_headers(MAX_FIELDS)
             .max_header_size(config.limits.head_size)
             .max_buf_size(config.limits.head_size.max(128 << 10));
-        let shared = Shelf::new(config.limits.idle_connections);
+        let shared = IdlePool::new(config.limits.idle_connections);
         Self { builder, patience: config.timeouts.response, shared }
     }
 
@@ -158,7 +159,7 @@ impl Pool {
         connection: Connection,
         request: &Request,
     ) -> Lease {
-        let Shelf(idle) = request.private.as_ref().unwrap_or(&self.shared);
+        let IdlePool(idle) = request.private.as_ref().unwrap_or(&self.shared);
         let is_private = request.private.is_some();
         Lease { hop: hop.clone(), key, connection, idle: Arc::downgrade(idle), is_private }
     }
@@ -201,7 +202,7 @@ impl Pool {
     }
 }
 
-impl Shelf {
+impl IdlePool {
     /// For the connections that serve one client alone.
     pub fn private() -> Self {
         Self::new(PRIVATE_ROOM)
@@ -314,5 +315,5 @@ fn failure(hop: &Hop, phase: Phase, error: &hyper::Error) -> Failure {
 }
 
 fn lock(idle: &Mutex<Idle>) -> MutexGuard<'_, Idle> {
-    idle.lock().unwrap_or_else(PoisonError::into_inner)
+    idle.lock()
 }

@@ -8,7 +8,7 @@ use super::Upstream;
 use super::auth::Offer;
 use crate::failure::{Cause, Failure};
 use crate::net::Stream;
-use crate::net::http::{Framing, MOST_FIELDS, head};
+use crate::net::http::{Framing, MAX_FIELDS, head};
 use crate::target::without_secrets;
 
 /// The longest body of a 407 that is read past, to keep its connection.
@@ -57,7 +57,7 @@ impl Upstream {
 
 impl Reply {
     pub fn parse(bytes: &[u8]) -> Result<Option<(Self, usize)>, httparse::Error> {
-        let mut fields = [const { MaybeUninit::uninit() }; MOST_FIELDS];
+        let mut fields = [const { MaybeUninit::uninit() }; MAX_FIELDS];
         let mut head = httparse::Response::new(&mut []);
         let parsed = httparse::ParserConfig::default()
             .allow_multiple_spaces_in_response_status_delimiters(true)

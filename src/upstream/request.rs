@@ -13,12 +13,12 @@ use http::{HeaderValue, Method, Uri};
 use hyper::body::{Body, Incoming};
 use tokio::sync::Notify;
 
-use super::Shelf;
+use super::IdlePool;
 use super::upload::{Source, Upload};
 use crate::target::Target;
 
 /// How long a body waits for a `100 Continue` from a next hop that may never send one.
-const CONTINUE_PATIENCE: Duration = Duration::from_secs(1);
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Request {
     pub target: Target,
@@ -28,7 +28,7 @@ pub struct Request {
     head: Parts,
     source: Option<Source>,
     /// Where its client's connections are kept, if they must serve nobody else.
-    pub(super) private: Option<Shelf>,
+    pub(super) private: Option<IdlePool>,
 }
 
 impl Request {
@@ -39,10 +39,10 @@ impl Request {
         is_secure: bool,
         head: Parts,
         body: Incoming,
-        private: &OnceLock<Shelf>,
+        private: &OnceLock<IdlePool>,
     ) -> Self {
         if head.headers.get_all(AUTHORIZATION).iter().any(logs_in_connection) {
-            private.get_or_init(Shelf::private);
+            private.get_or_init(IdlePool::private);
         }
         let source = (!body.is_end_stream()).then(|| Source::new(body));
         Self { target, is_secure, head, source, private: private.get().cloned() }
@@ -129,7 +129,7 @@ impl Request {
                 }
             });
             message.body_mut().go_ahead = Some(Box::pin(async move {
-                _ = tokio::time::timeout(CONTINUE_PATIENCE, continued.notified()).await;
+                _ = tokio::time::timeout(CONTINUE_TIMEOUT, continued.notified()).await;
             }));
         }
         message

@@ -2,14 +2,15 @@
 
 use std::error::Error;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use parking_lot::{Mutex, MutexGuard};
 
 /// The most of a body that is kept for another attempt.
-const MOST_KEPT: usize = 64 << 10;
+const MAX_KEPT: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct Source(Arc<Mutex<Shared>>);
@@ -58,7 +59,7 @@ impl Source {
     pub fn keep(&self) -> bool {
         let mut shared = self.lock();
         let kept = shared.kept.get_or_insert_default().len() as u64;
-        shared.body.size_hint().exact().is_some_and(|left| kept + left <= MOST_KEPT as u64)
+        shared.body.size_hint().exact().is_some_and(|left| kept + left <= MAX_KEPT as u64)
     }
 
     /// Takes the body from the last attempt, which fails if it has not finished, for a new one.
@@ -76,7 +77,7 @@ impl Source {
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
@@ -92,7 +93,7 @@ impl Shared {
         self.frames += 1;
         match (frame.as_ref().map(|it| it.as_ref().ok()?.data_ref()), &mut self.kept) {
             (None, _) => self.has_ended = true,
-            (Some(Some(data)), Some(kept)) if kept.len() + data.len() <= MOST_KEPT => {
+            (Some(Some(data)), Some(kept)) if kept.len() + data.len() <= MAX_KEPT => {
                 kept.extend_from_slice(data);
             }
             _ => (self.kept, self.is_whole) = (None, false),

@@ -6,4 +6,4 @@ pub mod head;
 pub use framing::Framing;
 
 /// The most fields in one head.
-pub const MOST_FIELDS: usize = 512;
+pub const MAX_FIELDS: usize = 512;

@@ -8,7 +8,8 @@ use rustls::sign::CertifiedKey;
 
 use super::PROVIDER;
 use super::key_holder::public_key;
-use crate::config::{Identity, text};
+use crate::config::Identity;
+use crate::text;
 
 const LARGEST: usize = 16 << 20;
 

@@ -7,9 +7,10 @@ use std::error::Error;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
@@ -60,7 +61,7 @@ impl LocalCa {
     }
 
     fn unstored_key(&self) -> Option<Arc<KeyPair>> {
-        match &*self.issued.lock().unwrap_or_else(PoisonError::into_inner) {
+        match &*self.issued.lock() {
             Some(issued) => (!issued.is_stored).then(|| issued.ca_key.clone()),
             None => self.inherited.clone(),
         }
@@ -73,7 +74,7 @@ impl LocalCa {
     }
 
     fn current<T>(&self, now: SystemTime, read: impl FnOnce(&Issued) -> T) -> Option<T> {
-        let mut issued = self.issued.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut issued = self.issued.lock();
         // A clock that has jumped back, as one without a battery does, calls for a new one too.
         let age = issued.as_ref().and_then(|issued| now.duration_since(issued.at).ok());
         if age.is_none_or(|age| age > DAY * LEAF_DAYS / 3) {

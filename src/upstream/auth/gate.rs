@@ -5,9 +5,9 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 use self::tests::now;
 use crate::target::Target;
 
-const MOST_LOGINS: usize = 3;
+const MAX_LOGINS: usize = 3;
 /// A minute, and a little for the time that a login takes to arrive.
 const WINDOW: Duration = Duration::from_secs(62);
 /// How long others wait for one login's verdict, which a long poll or an upload may withhold.
@@ -119,7 +119,7 @@ impl Gate {
     pub fn spare(&self, proof: &Proof) -> usize {
         match self.is_proven(proof) {
             true => usize::MAX,
-            false => (MOST_LOGINS - 1).saturating_sub(self.ledger().trials.len()),
+            false => (MAX_LOGINS - 1).saturating_sub(self.ledger().trials.len()),
         }
     }
 
@@ -173,7 +173,7 @@ impl Gate {
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ledger = self.ledger.lock();
         ledger.trials.retain(|trial| now() < trial.began + WINDOW);
         ledger
     }
@@ -198,7 +198,7 @@ impl Ledger {
         self.paused(target).map_or(Ok(()), Err)?;
         let now = now();
         let leased = self.trials.iter().rfind(|trial| trial.open).map(|trial| trial.began + LEASE);
-        let full = self.trials.iter().nth_back(MOST_LOGINS - 1).map(|trial| trial.began + WINDOW);
+        let full = self.trials.iter().nth_back(MAX_LOGINS - 1).map(|trial| trial.began + WINDOW);
         match (leased, full) {
             (None, Some(full)) => Err(Closed::Unanswered(full - now)),
             _ => Ok(leased.max(full).filter(|&until| until > now)),
@@ -232,7 +232,7 @@ impl Turn<'_> {
     pub fn extend(mut self) -> Option<Self> {
         let Some(number) = self.trial else { return Some(self) };
         let mut ledger = self.gate.ledger();
-        if ledger.trials.len() >= MOST_LOGINS {
+        if ledger.trials.len() >= MAX_LOGINS {
             return None;
         }
         ledger.trials.iter_mut().for_each(|trial| trial.open &= trial.number != number);

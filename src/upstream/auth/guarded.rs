@@ -1,9 +1,9 @@
 //! The uploads that an upstream has lately challenged, though it let their scouts through.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use http::{Method, Uri};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::lock;

@@ -15,8 +15,10 @@ pub mod ntlm;
 mod scheme;
 
 use std::fmt::Display;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use self::account::{Account, Keys};
 pub use self::challenge::Offer;
@@ -228,5 +230,5 @@ fn shared<T>(known: &Mutex<Vec<Arc<T>>>, new: T, same: fn(&T, &T) -> bool) -> Ar
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock()
 }

@@ -4,14 +4,14 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{MutexGuard, PoisonError};
 
 use futures_util::stream::{FuturesUnordered, StreamExt as _};
 use http::StatusCode;
 use http::header::{CACHE_CONTROL, HOST};
+use parking_lot::MutexGuard;
 use tokio::time::{Instant, timeout};
 
-use super::{DOUBTED, UP, VERDICT_PATIENCE};
+use super::{DOUBTED, UP, VERDICT_TIMEOUT};
 use crate::config::{ProxyScheme, Traffic};
 use crate::target::Target;
 use crate::upstream::{Request, Upstream};
@@ -23,14 +23,14 @@ const HOSTS: usize = 3;
 pub struct Evidence {
     /// When the first of `late` timed out.
     since: Option<Instant>,
-    late: VecDeque<Errand>,
+    late: VecDeque<ProbeTarget>,
     /// The last that went elsewhere, in case all of `late` are dead themselves.
-    diverted: Option<Errand>,
+    diverted: Option<ProbeTarget>,
 }
 
 /// What a client has asked for.
 #[derive(Clone)]
-struct Errand {
+struct ProbeTarget {
     target: Target,
     traffic: Traffic,
 }
@@ -46,13 +46,13 @@ impl Upstream {
     /// Notes a request that would have come here, were the upstream not down.
     pub fn passed_over(&self, target: &Target, traffic: Traffic) {
         if self.health.is_stalled() {
-            self.evidence().diverted = Some(Errand { target: target.clone(), traffic });
+            self.evidence().diverted = Some(ProbeTarget { target: target.clone(), traffic });
         }
     }
 
     /// Takes in a timeout, and says whether that is one too many.
     pub(super) async fn has_stalled(&self, target: &Target, traffic: Traffic) -> bool {
-        let errand = Errand { target: target.clone(), traffic };
+        let errand = ProbeTarget { target: target.clone(), traffic };
         if !self.context.has_fallback || self.health.is_down() || !self.count(&errand) {
             return false;
         }
@@ -60,7 +60,7 @@ impl Upstream {
         if traffic == Traffic::Requests
             && self.auth.spare_logins() > 0
             && let Ok(Outcome::Served | Outcome::Refused) =
-                timeout(VERDICT_PATIENCE, Box::pin(self.run(&errand))).await
+                timeout(VERDICT_TIMEOUT, Box::pin(self.run(&errand))).await
         {
             _ = self.health.state.compare_exchange(DOUBTED, UP, Relaxed, Relaxed);
         }
@@ -87,7 +87,7 @@ impl Upstream {
         runs.any(std::future::ready).await
     }
 
-    fn count(&self, errand: &Errand) -> bool {
+    fn count(&self, errand: &ProbeTarget) -> bool {
         let mut evidence = self.evidence();
         if self.health.state.compare_exchange(UP, DOUBTED, Relaxed, Relaxed).is_ok() {
             *evidence = Evidence { since: Some(Instant::now()), ..Evidence::default() };
@@ -102,7 +102,7 @@ impl Upstream {
     }
 
     /// Asks as a client would, and sends the origin nothing of a client's.
-    async fn run(&self, Errand { target, traffic }: &Errand) -> Outcome {
+    async fn run(&self, ProbeTarget { target, traffic }: &ProbeTarget) -> Outcome {
         let is_served = match (self.url.scheme, traffic) {
             (ProxyScheme::Socks5, _) => self.socks(target).await.map(|_| true),
             (_, Traffic::Requests) => {
@@ -119,7 +119,7 @@ impl Upstream {
     }
 
     fn evidence(&self) -> MutexGuard<'_, Evidence> {
-        self.health.evidence.lock().unwrap_or_else(PoisonError::into_inner)
+        self.health.evidence.lock()
     }
 }
 

@@ -4,7 +4,7 @@ use futures_util::FutureExt as _;
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 thread_local!(static CLOCK: Cell<Instant> = Cell::new(Instant::now() + Duration::from_secs(3600)));
 
@@ -26,7 +26,7 @@ struct Account {
 impl Account {
     /// A turn that is spent, if one is to be had without waiting.
     fn login(&self, host: &str) -> Option<Turn<'_>> {
-        let mut turn = self.gate.enter(&self.proof, &site(host), PATIENCE).now_or_never()?.ok()?;
+        let mut turn = self.gate.enter(&self.proof, &site(host), TIMEOUT).now_or_never()?.ok()?;
         turn.spend();
         Some(turn)
     }

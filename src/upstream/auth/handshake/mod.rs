@@ -18,8 +18,8 @@ use crate::failure::Failure;
 use crate::target::Target;
 
 /// Enough to be asked, fail with a ticket, and go through NTLM with an old and a new password.
-const MOST_CHALLENGES: u8 = 7;
-const MOST_NONCES: usize = 64;
+const MAX_CHALLENGES: u8 = 7;
+const MAX_NONCES: usize = 64;
 
 /// For each leg: [`next`](Self::next), send, and then [`challenged`](Self::challenged) on a 407 or
 /// [`answered`](Self::answered) on anything else.
@@ -214,7 +214,7 @@ impl<'a> Handshake<'a> {
         self.offer = Some(offer);
         self.challenges += 1;
         match self.challenges {
-            ..=MOST_CHALLENGES => Ok(()),
+            ..=MAX_CHALLENGES => Ok(()),
             _ => Err(self.auth.failure("keeps asking for credentials, and never finishes a login")),
         }
     }
@@ -226,7 +226,7 @@ impl<'a> Handshake<'a> {
             State::Secret(scheme, login, nonce) => {
                 if let Some(nonce) = nonce {
                     let mut nonces = lock(&self.auth.nonces);
-                    if nonces.len() < MOST_NONCES {
+                    if nonces.len() < MAX_NONCES {
                         nonces.push(nonce);
                     }
                 }

@@ -1,0 +1,165 @@
+//! What a check found, and the ids by which scripts know the checks.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub id: Check,
+    pub severity: Severity,
+    pub message: String,
+    /// Empty only when there is nothing to do.
+    pub fix: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Ok,
+    Warning,
+    Error,
+}
+
+macro_rules! checks {
+    ($($check:ident = $id:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Check {
+            $($check,)*
+        }
+
+        impl Check {
+            #[cfg(test)]
+            const ALL: &[Self] = &[$(Self::$check,)*];
+
+            pub fn id(self) -> &'static str {
+                match self {
+                    $(Self::$check => $id,)*
+                }
+            }
+        }
+    };
+}
+
+checks! {
+    UpstreamSettings = "upstream.settings",
+    UpstreamPac = "upstream.pac",
+    UpstreamName = "upstream.name",
+    UpstreamConnection = "upstream.connection",
+    UpstreamScheme = "upstream.scheme",
+    UpstreamCertificate = "upstream.certificate",
+    UpstreamAnswer = "upstream.answer",
+    UpstreamAuthSchemes = "upstream.auth-schemes",
+    UpstreamCredentials = "upstream.credentials",
+    NodeFiles = "node.files",
+    ServiceProxy = "service.proxy",
+    ServiceCase = "service.case",
+    ServiceUrl = "service.url",
+    ServiceScheme = "service.scheme",
+    ServiceLocalhost = "service.localhost",
+    ServiceNoProxySyntax = "service.no-proxy-syntax",
+    ServiceBypass = "service.bypass",
+    ServiceNoProxy = "service.no-proxy",
+    ClusterQuotedFlag = "cluster.quoted-flag",
+    ClusterServerFlag = "cluster.server-flag",
+    ClusterDomain = "cluster.domain",
+    ClusterDiscovery = "cluster.discovery",
+    ClusterBypass = "cluster.bypass",
+    ApiConnection = "api.connection",
+    ApiCertificate = "api.certificate",
+    DaemonRunning = "daemon.running",
+    DaemonReady = "daemon.ready",
+    DaemonUpstream = "daemon.upstream",
+    DaemonDiscovery = "daemon.discovery",
+    DaemonTable = "daemon.table",
+    DaemonPodsAddress = "daemon.pods-address",
+    DaemonPods = "daemon.pods",
+    TargetRoute = "target.route",
+    TargetService = "target.service",
+    TargetConnection = "target.connection",
+    TargetCertificate = "target.certificate",
+    TargetResigned = "target.re-signed",
+    TargetAnswer = "target.answer",
+    TargetOtherRoute = "target.other-route",
+    Deadline = "doctor.deadline",
+}
+
+impl Check {
+    pub fn ok(self, message: impl Display) -> Finding {
+        self.found(Severity::Ok, message, "")
+    }
+
+    /// Nothing is wrong here, but `advice` may be needed elsewhere.
+    pub fn advise(self, message: impl Display, advice: impl Display) -> Finding {
+        self.found(Severity::Ok, message, advice)
+    }
+
+    pub fn warning(self, message: impl Display, fix: impl Display) -> Finding {
+        self.found(Severity::Warning, message, fix)
+    }
+
+    pub fn error(self, message: impl Display, fix: impl Display) -> Finding {
+        self.found(Severity::Error, message, fix)
+    }
+
+    pub fn found(self, severity: Severity, message: impl Display, fix: impl Display) -> Finding {
+        Finding { id: self, severity, message: printable(message), fix: printable(fix) }
+    }
+}
+
+impl Serialize for Check {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.id())
+    }
+}
+
+/// Certificates, headers and files are quoted, and none of them may drive a terminal.
+pub fn printable(text: impl Display) -> String {
+    let mut out = String::new();
+    for c in text.to_string().chars() {
+        match c {
+            ' '..='~' => out.push(c),
+            _ if c.is_alphanumeric() => out.push(c),
+            _ => out.extend(c.escape_default()),
+        }
+    }
+    out
+}
+
+/// The start of a peer's text.
+pub fn excerpt(text: &str) -> String {
+    const LONGEST: usize = 120;
+    match text.char_indices().nth(LONGEST) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// The first few of `items`, and how many more there are.
+pub fn listed(items: impl IntoIterator<Item: Display>) -> String {
+    const MOST: usize = 10;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(MOST).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+pub fn millis(duration: Duration) -> impl Display {
+    fmt::from_fn(move |f| write!(f, "{} ms", duration.as_millis()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_a_row_for_each_id_and_for_no_other() {
+        let rows = include_str!("../../docs/doctor.md").lines();
+        let ids = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        let documented: Vec<_> = ids.filter(|id| id.contains('.')).collect();
+        assert_eq!(documented, Check::ALL.iter().map(|check| check.id()).collect::<Vec<_>>());
+    }
+}
