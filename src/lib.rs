@@ -10,6 +10,7 @@ mod text;
 
 mod config;
 
+mod command;
 mod net;
 mod sys;
 mod telemetry;

@@ -1,6 +1,7 @@
 //! The admin endpoint: health, and what the commands ask the running daemon. It changes nothing.
 
 pub mod client;
+pub mod explain;
 mod metrics;
 pub mod probe;
 pub mod status;

@@ -2,9 +2,9 @@ use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use super::{Sources, block_on, json_line, print};
+use crate::command::{Error, Sources, block_on, json_line, print};
 use crate::config::{Config, Needs};
-use crate::daemon::{self, Error};
+use crate::daemon;
 use crate::pac::Pac;
 
 /// Validate the configuration and print it as understood, with secrets hidden

@@ -4,9 +4,9 @@ use std::sync::{Arc, LazyLock};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Sources, block_on};
+use crate::command::{Error, Sources, block_on};
 use crate::config::{Config, Needs};
-use crate::daemon::{Error, manager};
+use crate::daemon::manager;
 use crate::discover::{self, Connect};
 use crate::failure::{Cause, Failure};
 use crate::{gateway, telemetry};

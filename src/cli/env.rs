@@ -1,8 +1,7 @@
 use std::process::ExitCode;
 
-use super::{Sources, print};
+use crate::command::{Error, Sources, print};
 use crate::config::{self, Config, Needs};
-use crate::daemon::Error;
 
 /// Print the variables that point a client at firsthop
 #[derive(clap::Args)]

@@ -1,6 +1,5 @@
 use std::ffi::OsString;
 use std::io::{self, Write as _};
-use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::process::ExitStatusExt as _;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::task::Poll;
@@ -8,10 +7,9 @@ use std::task::Poll;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use tokio::signal::unix::{self, SignalKind};
 
-use super::{Sources, block_on};
-use crate::config::{self, Config, Listen, Needs, User};
-use crate::daemon::{Daemon, Error};
-use crate::route::Origin;
+use crate::command::{Error, Sources, block_on};
+use crate::config::{self, Config, Needs};
+use crate::daemon::Daemon;
 use crate::{sys, telemetry};
 
 const PASSED_ON: [Signal; 6] =
@@ -35,7 +33,7 @@ impl Exec {
     ) -> Result<ExitCode, Error> {
         // Standard error is the command's.
         environment.set_default("FIRSTHOP_LOG_LEVEL", "warn");
-        let config = private(Config::load(&flags, &environment, Needs::Everything)?);
+        let config = Config::load(&flags, &environment, Needs::Everything)?;
         telemetry::log::configure(config.log);
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
@@ -52,7 +50,7 @@ impl Exec {
             let signals = PASSED_ON.into_iter().filter(is_heard).chain([Signal::CHILD]);
             let signals = signals.map(listen).collect::<io::Result<_>>()?;
             let descriptors = sys::process::descriptor_limit();
-            let daemon = Daemon::start(config)?;
+            let daemon = Daemon::private(config)?;
             command.envs(config::client_variables(&format!("http://{}", daemon.addresses()[0])));
             sys::process::limit_descriptors(&mut command, descriptors);
             let status = match command.spawn() {
@@ -70,20 +68,6 @@ impl Exec {
             let code = status.code().or(status.signal().map(|signal| 128 + signal));
             Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1).into())
         })
-    }
-}
-
-/// `config`, for an instance that only this user and root can reach.
-fn private(config: Config) -> Config {
-    let address = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), 0);
-    let user = rustix::process::geteuid().as_raw();
-    Config {
-        listen: vec![Listen { address, allow: Vec::new(), pods: false }],
-        transparent: Vec::new(),
-        allow_users: vec![User { name: user.to_string(), origin: Origin::BuiltIn }],
-        clients: Vec::new(),
-        admin: None,
-        ..config
     }
 }
 

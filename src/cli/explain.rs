@@ -4,10 +4,9 @@ use std::sync::Arc;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::level_filters::LevelFilter;
 
-use super::{Sources, block_on, json_line, print};
 use crate::admin::client;
-use crate::config::{self, Admin, Config, Log, Needs};
-use crate::daemon::Error;
+use crate::command::{Error, Sources, block_on, json_line, print, warn};
+use crate::config::{Admin, Config, Log, Needs};
 use crate::gateway::{self, Explanation, Gateway, Own, Question};
 use crate::{discover, telemetry};
 
@@ -50,15 +49,9 @@ impl Explain {
     }
 }
 
-/// Reads TARGET arguments.
-pub fn questions(targets: &[String]) -> Result<Vec<Question>, config::Error> {
-    let question = |text: &String| {
-        let shown = text.rsplit('@').next().unwrap_or(text);
-        let shown = shown.split(['?', '#']).next().unwrap_or(shown).escape_debug();
-        text.parse()
-            .map_err(|why| config::Error::new(format_args!("`{shown}` is not a target: {why}")))
-    };
-    targets.iter().map(question).collect()
+pub use crate::admin::explain::sentence;
+pub fn questions(targets: &[String]) -> Result<Vec<Question>, crate::config::Error> {
+    crate::command::parse_targets(targets)
 }
 
 async fn ask_daemon(admin: Option<Admin>, questions: &[Question]) -> Option<Vec<Explanation>> {
@@ -70,7 +63,7 @@ async fn ask_daemon(admin: Option<Admin>, questions: &[Question]) -> Option<Vec<
             utf8_percent_encode(&question.to_string(), NON_ALPHANUMERIC)
         );
         let answer = client::json(&admin, &path).await.inspect_err(|why| {
-            super::warn(format_args!(
+            warn(format_args!(
                 "no daemon answers at {admin} ({why}); this is by the configuration"
             ));
         });
@@ -88,27 +81,4 @@ async fn work_out(mut config: Config, questions: &[Question]) -> Result<Vec<Expl
     let gateway = Gateway::as_if_at(own, &config, learned)?;
     Ok(futures_util::future::join_all(questions.iter().map(|question| gateway.explain(question)))
         .await)
-}
-
-pub fn sentence(explanation: &Explanation) -> String {
-    let Explanation { target, route, rule, origin, resolved, upstreams, pac, pac_error } =
-        explanation;
-    let mut line = format!("{target}: {}", route.word());
-    if !upstreams.is_empty() {
-        line += &format!(" to {}", upstreams.join(", then "));
-    }
-    line += &rule
-        .as_ref()
-        .map_or(", as no rule matches".into(), |rule| format!(", by {rule} ({origin})"));
-    if !resolved.is_empty() {
-        let addresses: Vec<String> = resolved.iter().map(ToString::to_string).collect();
-        line += &format!("; it resolves to {}", addresses.join(", "));
-    }
-    if let Some(answer) = pac {
-        line += &format!("; the PAC script says \"{answer}\"");
-    }
-    if let Some(error) = pac_error {
-        line += &format!("; {error}");
-    }
-    line + "\n"
 }

@@ -2,13 +2,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, io};
 
-use clap::CommandFactory as _;
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use super::{Cli, Sources, print};
-use crate::daemon::Error;
+use crate::command::{Error, print};
 
 /// Sections that only `firsthop(1)` has, each a list of terms and their meanings.
 const REFERENCE: [(&str, &[(&str, &str)]); 4] = [
@@ -72,8 +70,8 @@ enum Product {
 }
 
 impl Generate {
-    pub(super) fn run(self, _: &Sources) -> Result<ExitCode, Error> {
-        let mut command = Cli::command().disable_help_subcommand(true);
+    pub(super) fn run(self, command: clap::Command) -> Result<ExitCode, Error> {
+        let mut command = command.disable_help_subcommand(true);
         match self.product {
             Product::Man { directory } => {
                 command.build();

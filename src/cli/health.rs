@@ -1,10 +1,9 @@
 use std::process::ExitCode;
 
 use super::status::{locate, silence};
-use super::{Sources, block_on, print};
 use crate::admin::{client, probe};
+use crate::command::{Error, Sources, block_on, print};
 use crate::config::{self, Admin, Config};
-use crate::daemon::Error;
 
 /// Exit with 0 if the daemon is ready, and with 1 if it is not
 ///

@@ -14,10 +14,11 @@ mod trust;
 use std::io::{self, Write as _};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 
-use crate::config::{Config, Environment, Flags, Needs};
-use crate::daemon::Error;
+use crate::command::Error;
+pub use crate::command::{Sources, block_on, json_line, print, warn};
+use crate::config::{Environment, Flags};
 use crate::{doctor, setup, sys, telemetry};
 
 /// A node-local forwarding proxy that keeps cluster traffic away from the corporate proxy
@@ -47,12 +48,6 @@ enum Command {
     Generate(generate::Generate),
 }
 
-/// Where every command gets its settings.
-pub struct Sources {
-    pub flags: Flags,
-    pub environment: Environment,
-}
-
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     sys::process::confine_lookups();
@@ -69,7 +64,7 @@ pub fn main() -> ExitCode {
         Command::Health(command) => command.run(&sources),
         Command::Doctor(command) => command.run(&sources),
         Command::Setup(command) => command.run(&sources),
-        Command::Generate(command) => command.run(&sources),
+        Command::Generate(command) => command.run(Cli::command()),
         Command::Trust(command) => command.run(&sources),
     };
     telemetry::log::flush();
@@ -95,37 +90,4 @@ fn masked(error: clap::Error) -> clap::Error {
         format!("{}<hidden>@{host}", flag.unwrap_or_default())
     };
     Cli::try_parse_from(std::env::args_os().map(mask)).err().unwrap_or(error)
-}
-
-impl Sources {
-    /// The configuration for a command that keeps no log. Its warnings go to standard error.
-    pub fn load(&self, needs: Needs) -> Result<Config, Error> {
-        let config = Config::load(&self.flags, &self.environment, needs)?;
-        config.warnings.iter().for_each(warn);
-        Ok(config)
-    }
-}
-
-pub fn warn(warning: impl std::fmt::Display) {
-    _ = writeln!(io::stderr(), "warning: {warning}");
-}
-
-/// Writes a result. A reader that has had enough, as `head` has, is no error.
-pub fn print(text: &str) -> Result<ExitCode, Error> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(why) if why.kind() != io::ErrorKind::BrokenPipe => Err(why.into()),
-        _ => Ok(ExitCode::SUCCESS),
-    }
-}
-
-pub fn json_line(value: &impl serde::Serialize) -> io::Result<String> {
-    Ok(serde_json::to_string(value)? + "\n")
-}
-
-/// Runs a short command's work, and does not wait for lookups that it has given up on.
-pub fn block_on<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
 }

@@ -1,9 +1,9 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::Sources;
+use crate::command::{Error, Sources};
 use crate::config::{Config, Needs};
-use crate::daemon::{self, Error};
+use crate::daemon;
 use crate::{sys, telemetry};
 
 /// Serve in the foreground

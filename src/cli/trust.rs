@@ -6,9 +6,8 @@ use std::process::ExitCode;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde_json::{Map, Value};
 
-use super::{Sources, print};
+use crate::command::{Error, Sources, print, warn};
 use crate::config::{self, Config, Needs};
-use crate::daemon::Error;
 use crate::net::tls::{CA_FILE, files};
 use crate::sys::file::write_atomic;
 use crate::text;
@@ -70,7 +69,7 @@ fn add(path: &Path, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>
     let cluster =
         current_cluster(&mut document).ok_or("it has no current context with a cluster")?;
     if cluster.get("tls-server-name").is_some() {
-        super::warn(
+        warn(
             "kubectl expects this cluster's tls-server-name of a proxy too; add it to [tls] names",
         );
     }

@@ -8,7 +8,7 @@ pub mod manager;
 mod tests;
 mod validate;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use tokio::runtime::{Builder, Runtime};
@@ -18,12 +18,14 @@ pub use self::life::run;
 use self::listeners::{BoundSocket, Listeners};
 pub use self::validate::validate;
 use crate::admin::Endpoint;
-use crate::config::{self, Config};
+pub use crate::command::Error;
+use crate::config::{self, Config, Listen, User};
 use crate::discover::Discovery;
 use crate::gateway::{Connector, Gateway};
 use crate::inbound::{Access, Service, Snapshot};
 use crate::net::Resolver;
 use crate::net::tls::Acceptor;
+use crate::route::Origin;
 use crate::sys;
 use crate::telemetry::Tally;
 
@@ -41,13 +43,6 @@ pub struct Daemon {
     discovery: Arc<Discovery>,
 }
 
-#[derive(Debug)]
-pub enum Error {
-    Config(config::Error),
-    /// The configuration is sound, but this host did not allow it.
-    Failed(String),
-}
-
 /// The runtime for a daemon with this configuration.
 pub fn runtime(config: &Config) -> std::io::Result<Runtime> {
     let cores =
@@ -62,6 +57,20 @@ impl Daemon {
     /// Serves on sockets of its own.
     pub fn start(config: Config) -> Result<Self, Error> {
         Self::start_with(config, Vec::new(), false)
+    }
+
+    /// Serves on a free loopback port that only this user and root can reach.
+    pub fn private(config: Config) -> Result<Self, Error> {
+        let address = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), 0);
+        let user = rustix::process::geteuid().as_raw();
+        Self::start(Config {
+            listen: vec![Listen { address, allow: Vec::new(), pods: false }],
+            transparent: Vec::new(),
+            allow_users: vec![User { name: user.to_string(), origin: Origin::BuiltIn }],
+            clients: Vec::new(),
+            admin: None,
+            ..config
+        })
     }
 
     /// Serves, using `spares` where it can. A successor takes the admin socket's path over.
@@ -176,25 +185,4 @@ fn snapshot(
             own,
         )?),
     })
-}
-
-impl From<config::Error> for Error {
-    fn from(error: config::Error) -> Self {
-        Self::Config(error)
-    }
-}
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Config(error) => error.fmt(f),
-            Self::Failed(why) => why.fmt(f),
-        }
-    }
 }

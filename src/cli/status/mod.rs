@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use anstream::AutoStream;
 
-use super::{Sources, block_on, json_line};
 use crate::admin::{self, client};
+use crate::command::{Error, Sources, block_on, json_line, warn};
 use crate::config::{self, Admin, Config, Flags, Needs};
-use crate::daemon::Error;
 
 const PACKAGED_SOCKET: &str = "/run/firsthop/admin.sock";
 const REFRESH: Duration = Duration::from_secs(2);
@@ -45,7 +44,7 @@ impl Status {
                     // It may be restarting, which is a thing to watch.
                     Err(why) if self.redraws() => self.show(&(silence(&admin, &why) + "\n")),
                     Err(why) => {
-                        super::warn(silence(&admin, &why));
+                        warn(silence(&admin, &why));
                         Ok(())
                     }
                 };
@@ -85,7 +84,7 @@ pub(super) fn locate(sources: &Sources) -> Result<Config, config::Error> {
         if config.admin.is_none() {
             return Err(error);
         }
-        super::warn(error);
+        warn(error);
         Ok(config)
     })
 }
