@@ -6,9 +6,17 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
-/// Reads a text file of at most `limit` bytes. See [`decode`].
+/// Decoded text, in which every line ends with `\n`.
+pub struct Text {
+    /// Has U+FFFD in place of bytes that the encoding has no meaning for.
+    pub lossy: String,
+    encoding: &'static Encoding,
+    is_damaged: bool,
+}
+
+/// Reads a text file of at most `limit` bytes, and refuses one that is damaged.
 pub fn read(path: &Path, limit: usize) -> io::Result<String> {
-    decode(&read_bytes(path, limit)?)
+    decode(&read_bytes(path, limit)?, None).intact()
 }
 
 /// Why [`read`] failed, for a file whose limit is the setting `key`.
@@ -31,23 +39,26 @@ pub fn read_bytes(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark, and ends every line with `\n`.
-pub fn decode(bytes: &[u8]) -> io::Result<String> {
-    let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or(match bytes {
-        [1..=255, 0, ..] => (UTF_16LE, 0),
-        [0, 1..=255, ..] => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    });
-    let (text, damaged) = encoding.decode_without_bom_handling(&bytes[mark..]);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    match text.find(|c| c == '\0' || (damaged && c == char::REPLACEMENT_CHARACTER)) {
-        None => Ok(text),
-        Some(at) => {
-            let line = text[..at].split('\n').count();
-            let why =
-                format!("line {line} is not {} text; save the file as UTF-8", encoding.name());
-            Err(io::Error::new(io::ErrorKind::InvalidData, why))
-        }
+/// Decodes `bytes` as their byte order mark says. Without a mark they are UTF-16 if the first
+/// character has a zero byte, and otherwise in `charset`, which is UTF-8 by default.
+pub fn decode(bytes: &[u8], charset: Option<&'static Encoding>) -> Text {
+    let unmarked = match bytes {
+        [1..=255, 0, ..] => UTF_16LE,
+        [0, 1..=255, ..] => UTF_16BE,
+        _ => charset.unwrap_or(UTF_8),
+    };
+    let (text, encoding, is_damaged) = unmarked.decode(bytes);
+    Text { lossy: text.replace("\r\n", "\n").replace('\r', "\n"), encoding, is_damaged }
+}
+
+impl Text {
+    /// The text, unless any of it was lost. A password or a rule must never be read lossily.
+    pub fn intact(self) -> io::Result<String> {
+        let is_lost = |c| c == '\0' || (self.is_damaged && c == char::REPLACEMENT_CHARACTER);
+        let Some(at) = self.lossy.find(is_lost) else { return Ok(self.lossy) };
+        let (line, encoding) = (self.lossy[..at].split('\n').count(), self.encoding.name());
+        let why = format!("line {line} is not {encoding} text; save the file as UTF-8");
+        Err(io::Error::new(io::ErrorKind::InvalidData, why))
     }
 }
 
@@ -60,12 +71,19 @@ mod tests {
         let little: Vec<u8> = "é\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = "\u{feff}é\nb".encode_utf16().flat_map(u16::to_be_bytes).collect();
         for saved in ["\u{feff}é\r\nb".as_bytes(), "é\rb".as_bytes(), &little, &big] {
-            assert_eq!(decode(saved).unwrap(), "é\nb");
+            assert_eq!(decode(saved, None).intact().unwrap(), "é\nb");
         }
     }
 
     #[test]
     fn another_encoding_is_refused_with_its_line() {
-        assert!(decode(b"a\ncaf\xe9\n").unwrap_err().to_string().starts_with("line 2 "));
+        let refused = decode(b"a\ncaf\xe9\n", None).intact().unwrap_err();
+        assert!(refused.to_string().starts_with("line 2 "));
+    }
+
+    #[test]
+    fn damage_stays_on_its_line() {
+        let text = decode(b"\xef\xbb\xbf# B\xfcro\r\nA=\xc3\xbc\r\n", None);
+        assert_eq!(text.lossy, "# B\u{fffd}ro\nA=ü\n");
     }
 }

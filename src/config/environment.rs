@@ -11,7 +11,7 @@ const PREFIX: &str = "FIRSTHOP_";
 
 /// The keys outside any table, as variables.
 const PLAIN: &str = "listen allow allow_users transparent pac pac_refresh bypass bypass_files \
-    never_bypass block resolve state_dir admin threads";
+    never_bypass block resolve unresolved state_dir admin threads";
 const TABLES: [&str; 7] =
     ["tls", "client", "pac_credentials", "discovery", "log", "timeouts", "limits"];
 

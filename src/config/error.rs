@@ -56,7 +56,8 @@ impl Error {
 fn without_secrets(line: &str, span: Range<usize>, message: &str) -> (String, Range<usize>) {
     const HARMLESS: &str = "address admin allow allow_users auth block bypass bypass_files ca_file \
         cert connections connections_per_client dial drain format head head_size idle level listen \
-        lookup lookups never_bypass resolve response state_dir threads transparent url use_for";
+        lookup lookups never_bypass resolve response state_dir threads transparent url use_for \
+        unresolved";
     let code = line.split(" #").next().unwrap_or(line);
     let (key, value) = code.split_once('=').unwrap_or((code, ""));
     let bare = |c: char| c.is_ascii_alphanumeric() || "_-.[] \t".contains(c);

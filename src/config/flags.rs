@@ -52,6 +52,9 @@ pub struct Flags {
     /// Do not look names up to match them against CIDR rules
     #[arg(long, global = true)]
     pub no_resolve: bool,
+    /// For a name whose lookup gets no answer: upstream or refuse [default: upstream]
+    #[arg(long, global = true, value_name = "WAY")]
+    pub unresolved: Option<String>,
     /// Follow this cluster's Nodes [default: the distribution's own credentials]
     #[arg(long, global = true, value_name = "FILE")]
     pub kubeconfig: Option<String>,
@@ -84,6 +87,7 @@ impl Flags {
             || self.pac.is_some()
             || self.kubeconfig.is_some()
             || self.no_resolve
+            || self.unresolved.is_some()
             || self.no_discovery
     }
 
@@ -91,7 +95,7 @@ impl Flags {
     pub(super) fn table(&self) -> Table {
         let off = |given: bool| given.then(|| "false".to_owned());
         let (resolve, discover) = (off(self.no_resolve), off(self.no_discovery));
-        let flags: [(&str, &str, &[String]); 18] = [
+        let flags: [(&str, &str, &[String]); 19] = [
             ("--listen", "listen", &self.listen),
             ("--allow", "allow", &self.allow),
             ("--tls-cert", "tls.cert", self.tls_cert.as_slice()),
@@ -104,6 +108,7 @@ impl Flags {
             ("--never-bypass", "never_bypass", &self.never_bypass),
             ("--block", "block", &self.block),
             ("--no-resolve", "resolve", resolve.as_slice()),
+            ("--unresolved", "unresolved", self.unresolved.as_slice()),
             ("--kubeconfig", "discovery.kubeconfig", self.kubeconfig.as_slice()),
             ("--no-discovery", "discovery.enabled", discover.as_slice()),
             ("--state-dir", "state_dir", self.state_dir.as_slice()),

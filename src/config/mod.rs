@@ -64,6 +64,7 @@ pub struct Config {
     /// False when a list held `<-loopback>`.
     pub bypass_loopback: bool,
     pub resolve: bool,
+    pub unresolved: Unresolved,
     pub discovery: Discovery,
     pub state_dir: Option<PathBuf>,
     pub admin: Option<Admin>,
@@ -134,6 +135,17 @@ pub enum PacSource {
     File(PathBuf),
     /// `http://` or `https://`, without credentials.
     Url(#[serde(serialize_with = "without_query")] String),
+}
+
+/// What becomes of a name when the lookup that would match it against networks gets no answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unresolved {
+    /// It goes upstream, unless it is presumed internal.
+    #[default]
+    Upstream,
+    /// Every name is presumed internal, so none goes upstream on a guess.
+    Refuse,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -16,7 +16,7 @@ use super::tree::{Node, Table};
 use super::{
     Admin, Config, Credentials, DEFAULT_LISTEN, Discovery, Environment, Error, Flags, Identity,
     Limits, Listen, ListenerTls, Log, LogFormat, Login, Needs, Pac, PacSource, Secret, Timeouts,
-    Upstream, User, files, units,
+    Unresolved, Upstream, User, files, units,
 };
 use crate::route::Action;
 use crate::target::{Target, UrlParts};
@@ -90,6 +90,7 @@ impl Reader<'_> {
         }
 
         let rules = self.rules(table, limits.list_size, is_configured)?;
+        let unresolved = [("upstream", Unresolved::Upstream), ("refuse", Unresolved::Refuse)];
         let users = table.take("allow_users").map(Node::words).unwrap_or_default();
         let logins = table.items("client").into_iter().map(|entry| self.login(entry));
         Ok(Config {
@@ -107,6 +108,7 @@ impl Reader<'_> {
             rules: rules.rules,
             bypass_loopback: !rules.not_loopback,
             resolve: table.get("resolve", units::switch)?.unwrap_or(true),
+            unresolved: table.get("unresolved", units::choice(&unresolved))?.unwrap_or_default(),
             discovery: table.section("discovery", |table| self.discovery(table))?,
             state_dir: self.path(table, "state_dir")?.or_else(|| self.default_state_dir()),
             admin: table.take("admin").map(|node| self.admin(&node)).transpose()?,

@@ -10,7 +10,7 @@ use crate::route::list::{self, Meaning};
 use crate::text;
 
 pub fn config(bytes: &[u8], root: &Path) {
-    let Ok(text) = text::decode(bytes) else { return };
+    let Ok(text) = text::decode(bytes, None).intact() else { return };
     survives_windows(&text);
     entries(&text);
 
@@ -27,7 +27,7 @@ fn survives_windows(text: &str) {
     let little = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let big = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
     for bytes in [little, big, saved.into_bytes()] {
-        assert_eq!(text::decode(&bytes).ok().as_deref(), Some(text));
+        assert_eq!(text::decode(&bytes, None).intact().ok().as_deref(), Some(text));
     }
 }
 

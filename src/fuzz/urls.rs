@@ -6,7 +6,7 @@ use secrecy::ExposeSecret as _;
 use super::{SECRET, assert_canonical, assert_no_secret};
 use crate::config::ProxyUrl;
 use crate::pac::Answer;
-use crate::pac::decode::decode;
+use crate::pac::fetch::decode;
 use crate::target::{Host, Name, Target, UrlParts};
 
 pub fn urls(bytes: &[u8]) {
@@ -70,14 +70,15 @@ fn answer(text: &str) {
 
 /// A byte order mark wins over any `Content-Type`.
 fn script(bytes: &[u8], text: &str) {
+    let lines = text.replace("\r\n", "\n").replace('\r', "\n");
     let guessed = decode(bytes, None);
     if bytes.iter().all(|byte| (1..128).contains(byte)) {
-        assert_eq!(guessed, text);
+        assert_eq!(guessed, lines);
     }
     decode(bytes, Some(text));
     let marked = format!("\u{feff}{text}");
     let wide = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [wide, marked.into_bytes()] {
-        assert_eq!(decode(&bytes, Some(text)), text);
+        assert_eq!(decode(&bytes, Some(text)), lines);
     }
 }

@@ -75,8 +75,7 @@ impl Files {
                 return if masked { Ok(String::new()) } else { Err(invalid("not a regular file")) };
             }
             // A comment in another encoding does not trouble the file's own program either.
-            let bytes = text::read_bytes(real, LARGEST_FILE)?;
-            Ok(text::decode(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into()))
+            Ok(text::decode(&text::read_bytes(real, LARGEST_FILE)?, None).lossy)
         })
     }
 

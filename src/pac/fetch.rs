@@ -4,16 +4,17 @@ use std::error::Error;
 use std::path::Path;
 
 use bytes::Bytes;
+use encoding_rs::{Encoding, WINDOWS_1252};
 use http::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
 use hyper_util::rt::TokioIo;
 
-use super::decode::decode;
 use crate::failure::Hop;
 use crate::net::Dialer;
 use crate::net::tls::{Connector, Trust};
 use crate::target::{Target, UrlParts};
+use crate::text;
 
 const REDIRECTS: usize = 10;
 
@@ -122,5 +123,44 @@ impl Url {
             return Err(format!("{} redirects from https:// to http://", self.authority).into());
         }
         Ok(next)
+    }
+}
+
+/// A script's text. One that is not UTF-8, and whose server names no charset, is read as Latin-1,
+/// as browsers read it.
+pub fn decode(bytes: &[u8], content_type: Option<&str>) -> String {
+    let latin_1 = || str::from_utf8(bytes).is_err().then_some(WINDOWS_1252);
+    text::decode(bytes, content_type.and_then(charset).or_else(latin_1)).lossy
+}
+
+fn charset(content_type: &str) -> Option<&'static Encoding> {
+    let mut parameters = content_type.split(';').filter_map(|parameter| parameter.split_once('='));
+    let (_, label) = parameters.find(|(key, _)| key.trim().eq_ignore_ascii_case("charset"))?;
+    Encoding::for_label_no_replacement(label.trim().trim_matches('"').as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_encoding_gives_the_same_text() {
+        let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| -> Vec<u8> {
+            text.encode_utf16().flat_map(bytes).collect()
+        };
+        for (bytes, content_type) in [
+            ("// Büro".into(), None),
+            ("\u{feff}// Büro".into(), None),
+            ("\u{feff}// Büro".into(), Some("text/plain; charset=iso-8859-1")),
+            (b"// B\xfcro".to_vec(), None),
+            (b"// B\xfcro".to_vec(), Some("text/plain; charset=nonsense")),
+            (b"// B\x9fro".to_vec(), Some("text/plain; Charset=\"macintosh\"")),
+            (utf16("\u{feff}// Büro", u16::to_le_bytes), None),
+            (utf16("\u{feff}// Büro", u16::to_be_bytes), None),
+            (utf16("// Büro", u16::to_le_bytes), None),
+            (utf16("// Büro", u16::to_be_bytes), None),
+        ] {
+            assert_eq!(decode(&bytes, content_type), "// Büro", "{bytes:?}");
+        }
     }
 }

@@ -1,10 +1,9 @@
 //! Proxy auto-configuration: a script that picks the next hops for whatever no rule decides.
 
 mod answer;
-pub mod decode;
 mod engine;
 mod fault;
-mod fetch;
+pub(crate) mod fetch;
 mod helpers;
 mod leash;
 mod pool;

@@ -6,8 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::Fault;
-use super::decode::decode;
-use super::fetch::Fetcher;
+use super::fetch::{Fetcher, decode};
 use super::script::Script;
 use super::store::Store;
 use crate::config::{self, Config, Limits, PacSource};

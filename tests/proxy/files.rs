@@ -46,6 +46,22 @@ fn password_is_the_same_however_it_is_saved() {
     }
 }
 
+/// systemd passes over the bytes of a comment, and ends a line at a carriage return.
+#[test]
+fn latin_1_comment_in_a_crlf_environment_file_hides_no_setting() {
+    let unit = "[Service]\nEnvironmentFile=/etc/systemd/system/k3s.service.env\n\
+                ExecStart=/usr/local/bin/k3s server\n";
+    let variables = b"# B\xfcro\r\nK3S_CONFIG_FILE=/srv/k3s.yaml\r\n";
+    let builder = Proxy::builder()
+        .without("--no-discovery")
+        .flag("--upstream", "http://127.0.0.1:1")
+        .file("root/etc/systemd/system/k3s.service", unit)
+        .file("root/etc/systemd/system/k3s.service.env", variables)
+        .file("root/srv/k3s.yaml", "cluster-cidr: 10.52.0.0/16\n");
+
+    assert_eq!(builder.explain("10.52.3.4")["rule"], "10.52.0.0/16");
+}
+
 #[test]
 fn space_at_the_end_of_a_password_gets_a_warning() {
     let builder = Proxy::builder().config("[[client]]\nusername = 'ann'\npassword_file = 'pw'");

@@ -78,7 +78,7 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 /// The text, if it is PEM, without the indentation and marks that pasting and `cat` leave.
 fn pem(bytes: &[u8]) -> Option<String> {
     // The comments of a bundle may be in any encoding.
-    let text = text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into_owned());
+    let text = text::decode(bytes, None).lossy;
     let text = text.replace('\u{feff}', "").replace("----------", "-----\n-----");
     text.contains("-----BEGIN ")
         .then(|| text.lines().flat_map(|line| [line.trim(), "\n"]).collect())
