@@ -21,6 +21,7 @@ use crate::config::Config;
 use crate::sys::inotify::{Trail, Watcher};
 use crate::sys::interfaces::Changes;
 use crate::sys::memory;
+use crate::target::Host;
 
 /// Lets a burst of changes arrive, so that it costs one new table.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -89,7 +90,7 @@ impl Engine {
     pub fn reconfigure(&mut self, config: &Config, connect: Connect) {
         if self.scanner.kubeconfig != config.discovery.kubeconfig {
             self.access = None;
-            self.store.await_api(&[]);
+            self.store.await_api(&[], None);
         }
         (self.scanner, self.state_file) = places(config, self.purpose);
         self.route = Route::new(config, connect, self.learned.subscribe());
@@ -115,7 +116,8 @@ impl Engine {
             }
             self.announce();
         }
-        (self.store.learn(&self.learned.borrow()).0, self.store.status())
+        let learned = self.store.learn(&self.learned.borrow()).0;
+        (Learned { first_list_pending: false, ..learned }, self.store.status())
     }
 
     pub async fn follow<T>(&mut self, stop: impl Future<Output = T>) -> T {
@@ -186,6 +188,10 @@ impl Engine {
 
     /// Leaves word in the published file that nobody keeps it up to date.
     pub async fn resign(&mut self) -> io::Result<()> {
+        self.store.await_api(&[], self.learned.borrow().api_server.clone());
+        let status = self.status.borrow().clone();
+        self.announce();
+        self.status.send_replace(status);
         self.status.send_modify(|sources| {
             for source in sources {
                 (source.in_step, source.detail) = (false, "`firsthop discover` has stopped".into());
@@ -221,7 +227,12 @@ impl Engine {
             if !old.is_some_and(|old| old.continues(&access)) {
                 let server = self.route.server_facts_now(&access.kubeconfig, self.store.server());
                 self.store.apply(Update::Server(server));
-                self.store.await_api(access.kinds);
+                let server = &access.kubeconfig.server;
+                let name = match &server.target.host {
+                    Host::Name(name) if !server.proxied => Some(name.clone()),
+                    _ => None,
+                };
+                self.store.await_api(access.kinds, name);
             }
             self.access = Some(access);
         }
@@ -285,7 +296,9 @@ impl Engine {
         let Some(path) = self.state_file.clone() else { return };
         let mut status = self.status.borrow().clone();
         status.retain(|it| self.purpose == Purpose::Publish && FactStore::is_published(&it.source));
-        let state = State::new(self.store.stored(), self.store.follows_nodes(), status);
+        let mut state = State::new(self.store.stored(), self.store.follows_nodes(), status);
+        state.api_server = self.learned.borrow().api_server.as_ref().map(ToString::to_string);
+        state.first_list_pending = self.learned.borrow().first_list_pending;
         let bytes = serde_json::to_vec(&state);
         self.saving.spawn_blocking(move || state::write(&path, &bytes?));
     }

@@ -7,43 +7,27 @@ mod engine;
 mod guess;
 mod host;
 pub mod kube;
+mod learned;
 pub mod scan;
 pub mod state;
 mod store;
 pub mod trust;
 
-use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use self::engine::{Engine, Purpose};
+pub use self::learned::Learned;
 use crate::config::{self, Config};
 use crate::failure::Failure;
 use crate::net;
-use crate::route::Rule;
-use crate::target::{Name, Target};
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Learned {
-    pub rules: Vec<Arc<Rule>>,
-    /// The addresses in each Node's status, under each of its names. The names are their owners'
-    /// choice, so they hold only on `kubelet_ports`.
-    pub nodes: HashMap<Name, Vec<IpAddr>>,
-    pub kubelet_ports: Vec<u16>,
-    /// Who may use a listener for pods.
-    pub pod_networks: Vec<IpNet>,
-    /// Nodes are followed, or are about to be, here or by `firsthop discover`: an unknown name on
-    /// a kubelet's port is worth a short wait.
-    pub follows_nodes: bool,
-}
+use crate::target::Target;
 
 /// Opens a stream to a target the way the table says.
 pub type Connect = Arc<

@@ -20,6 +20,10 @@ pub struct State<'a> {
     version: u64,
     #[serde(default)]
     pub follows_nodes: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub api_server: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub first_list_pending: bool,
     /// Only `firsthop discover` fills it in, for the daemon to show.
     #[serde(default)]
     pub status: Vec<SourceStatus>,
@@ -33,7 +37,9 @@ struct Version {
 
 impl<'a> State<'a> {
     pub fn new(sources: &'a Knowledge, follows_nodes: bool, status: Vec<SourceStatus>) -> Self {
-        Self { version: VERSION, follows_nodes, status, sources: Cow::Borrowed(sources) }
+        let (api_server, first_list_pending) = (None, false);
+        let sources = Cow::Borrowed(sources);
+        Self { version: VERSION, follows_nodes, api_server, first_list_pending, status, sources }
     }
 
     /// An error of the kind `InvalidData` means that the bytes are to blame.

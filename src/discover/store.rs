@@ -8,6 +8,7 @@ use super::scan::{Published, Reading};
 use super::{Learned, SourceStatus, guess, trust};
 use crate::node::facts::{Fact, Facts, Knowledge};
 use crate::node::files::Problem;
+use crate::target::Name;
 
 const HOST: &str = "host";
 const INTERFACES: &str = "interfaces";
@@ -23,6 +24,9 @@ pub struct FactStore {
     published: Option<Published>,
     health: BTreeMap<&'static str, Health>,
     expects_nodes: bool,
+    api_server: Option<Name>,
+    /// The kinds whose first list has neither come nor failed.
+    unlisted: Vec<Kind>,
     /// Whether [`Self::learn`] may give something new.
     pub rules_changed: bool,
     /// Whether `stored` has changed since the engine last cleared this.
@@ -118,6 +122,12 @@ impl FactStore {
     }
 
     pub fn apply(&mut self, update: Update) {
+        if let Update::Listed(kind, _) | Update::Health(kind, _) = &update
+            && self.unlisted.contains(kind)
+        {
+            self.unlisted.retain(|other| other != kind);
+            self.note_change(kind.source());
+        }
         match update {
             Update::Server(facts) => self.store(KUBECONFIG, facts),
             Update::Listed(kind, facts) => self.store(kind.source(), facts),
@@ -141,7 +151,9 @@ impl FactStore {
     }
 
     /// Starts the account of the API's health anew, for a client that follows `kinds`.
-    pub fn await_api(&mut self, kinds: &[Kind]) {
+    pub fn await_api(&mut self, kinds: &[Kind], server: Option<Name>) {
+        (self.unlisted, self.api_server) = (kinds.to_vec(), server);
+        self.note_change(KUBECONFIG);
         self.health.retain(|source, _| Kind::ALL.iter().all(|kind| kind.source() != *source));
         self.health.extend(kinds.iter().map(|kind| (kind.source(), Health::Waiting)));
     }
@@ -161,7 +173,18 @@ impl FactStore {
         let guesses = guess::surviving(known.clone());
         let known = known.filter(|(origin, _)| !guess::is_provisional(origin));
         let (learned, warnings) = trust::judge(known.chain(&guesses.0), before);
-        (Learned { follows_nodes: self.follows_nodes(), ..learned }, warnings)
+        let published = self.published.as_ref().map(|it| &it.state);
+        let learned = Learned {
+            follows_nodes: self.follows_nodes(),
+            api_server: self
+                .api_server
+                .clone()
+                .or_else(|| published?.api_server.as_ref()?.parse().ok()),
+            first_list_pending: !self.unlisted.is_empty()
+                || published.is_some_and(|it| it.first_list_pending),
+            ..learned
+        };
+        (learned, warnings)
     }
 
     /// Whether there are Nodes to follow, and nobody has the means yet.
