@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::{Gateway, Own, Requester};
+use super::dispatch::Gateway;
+use super::route::Requester;
 use crate::config::{self, Config};
 use crate::discover::{Connect, Learned};
 use crate::failure::{Cause, Failure};
-use crate::net::Resolver;
 use crate::telemetry::Trail;
 
 /// Stands for the gateway in force. Discovery needs one before there can be one.
@@ -18,7 +18,7 @@ pub struct Connector(watch::Sender<Option<Arc<Gateway>>>);
 impl Connector {
     /// Puts a daemon's gateway in force.
     pub fn set(&self, gateway: Arc<Gateway>) {
-        gateway.take_over_script(self.0.borrow().as_deref());
+        gateway.hops.scripted.take_over(self.0.borrow().as_ref().map(|old| &old.hops.scripted));
         self.0.send_replace(Some(gateway));
     }
 
@@ -41,21 +41,4 @@ impl Connector {
 pub fn connector(config: &Arc<Config>) -> Result<Connect, config::Error> {
     let gateway = Arc::new(Gateway::detached(config, Learned::default())?);
     Ok(Connector(watch::Sender::new(Some(gateway))).connect())
-}
-
-impl Gateway {
-    /// A gateway with no listener, whose knowledge of the cluster stays as it is.
-    pub fn detached(config: &Arc<Config>, learned: Learned) -> Result<Self, config::Error> {
-        Self::as_if_at(Own::default(), config, learned)
-    }
-
-    /// As [`Self::detached`], but it decides as an instance with these listeners would.
-    pub fn as_if_at(
-        own: Own,
-        config: &Arc<Config>,
-        learned: Learned,
-    ) -> Result<Self, config::Error> {
-        let (_, learned) = watch::channel(Arc::new(learned));
-        Self::new(config.clone(), Resolver::new(config), learned, own)
-    }
 }

@@ -1,15 +1,22 @@
 //! Dials a target itself, at addresses that the guards have judged.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use super::{Gateway, Route};
-use crate::failure::{Cause, Failure, Hop};
-use crate::net::{self, Stream};
-use crate::route::{Client, Decision, Refusal, Way};
+use super::route::Route;
+use crate::failure::{Failure, Hop};
+use crate::net::{self, Dialer, Stream};
+use crate::route::{Client, Refusal, Way};
 use crate::target::{Host, Name};
 
-impl Gateway {
-    pub(super) async fn direct(&self, route: &Route<'_>) -> Result<Stream, Failure> {
+pub struct DirectDialer {
+    pub dialer: Arc<Dialer>,
+    /// The admin endpoint, which only clients on this host may reach.
+    pub admin: Option<SocketAddr>,
+}
+
+impl DirectDialer {
+    pub async fn open(&self, route: &Route<'_>) -> Result<Stream, Failure> {
         if route.client == Client::Pod {
             return Err(route.refusal(Refusal::DirectForPod, &route.decision));
         }
@@ -25,7 +32,7 @@ impl Gateway {
             }
         };
         addresses.iter().try_for_each(|&address| self.judge(address, route))?;
-        self.dialer().connect(addresses, route.target.port, &hop).await
+        self.dialer.connect(addresses, route.target.port, &hop).await
     }
 
     async fn addresses(
@@ -34,7 +41,7 @@ impl Gateway {
         route: &Route<'_>,
         hop: &Hop,
     ) -> Result<Vec<IpAddr>, Failure> {
-        let (learned, resolver) = (&route.known.learned, &self.dialer().resolver);
+        let (learned, resolver) = (&route.rules.learned, &self.dialer.resolver);
         // A Node's owner chooses its name, so that name alone must not capture other traffic.
         let is_trusted = matches!(route.decision.way, Way::Direct(_))
             && learned.kubelet_ports.contains(&route.target.port);
@@ -53,7 +60,7 @@ impl Gateway {
 
     fn judge(&self, address: IpAddr, route: &Route<'_>) -> Result<(), Failure> {
         let port = route.target.port;
-        if let Some(decision) = route.known.table.refuse(route.client, &Host::Ip(address), port)
+        if let Some(decision) = route.rules.table.refuse(route.client, &Host::Ip(address), port)
             && let Way::Refuse(refusal) = decision.way
         {
             return Err(route.refusal(refusal, &decision));
@@ -63,24 +70,5 @@ impl Gateway {
             return Err(route.refusal(Refusal::LocalOnly, &route.decision));
         }
         Ok(())
-    }
-}
-
-impl Route<'_> {
-    pub(super) fn refusal(&self, refusal: Refusal, decision: &Decision) -> Failure {
-        let target = self.target;
-        let why = match (refusal, &decision.rule) {
-            (Refusal::Blocked, Some(rule)) => {
-                format!("{target} is blocked by the rule {} ({})", rule.pattern, rule.origin)
-            }
-            (Refusal::Blocked, None) => format!("{target} is blocked"),
-            (Refusal::LocalOnly, _) => format!("{target} is only for clients on this host"),
-            (Refusal::DirectForPod, _) => {
-                format!(
-                    "{target} does not go upstream, so a pod dials it itself; add it to NO_PROXY"
-                )
-            }
-        };
-        Failure::here(Cause::Blocked, why)
     }
 }

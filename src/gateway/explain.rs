@@ -4,15 +4,16 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Gateway, Next};
+use super::failover::{Next, Plan};
+use super::route::Route;
 use crate::config::Traffic;
-use crate::failure::Hop;
-use crate::route::{Action, Client, Origin};
+use crate::failure::Cause;
+use crate::route::{Action, Origin};
 use crate::target::{Target, UrlParts};
 
 /// A TARGET as the command line takes it.
 #[derive(Clone, Debug)]
-pub struct Question {
+pub struct Destination {
     pub target: Target,
     pub traffic: Traffic,
     /// The URL without any credentials, if it was one.
@@ -38,7 +39,7 @@ pub struct Explanation {
     pub pac_error: Option<String>,
 }
 
-impl std::str::FromStr for Question {
+impl std::str::FromStr for Destination {
     type Err = crate::target::Invalid;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -55,7 +56,7 @@ impl std::str::FromStr for Question {
     }
 }
 
-impl std::fmt::Display for Question {
+impl std::fmt::Display for Destination {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.url {
             Some(url) => url.fmt(f),
@@ -64,16 +65,18 @@ impl std::fmt::Display for Question {
     }
 }
 
-impl Gateway {
-    /// Says which way a client on this host would be sent. It never connects to the target.
-    pub async fn explain(&self, question: &Question) -> Explanation {
-        let rest = question.url.as_deref().map_or("", |url| UrlParts::of(url).rest);
-        let path = rest.split('#').next().unwrap_or(rest);
-        let route = self.route(Client::Local, &question.target, question.traffic, path).await;
-        let is_loop =
-            self.dialer().refuse_loop(route.addresses(), question.target.port, &Hop::Here).is_err();
-        let hops = self.next_hops(&route);
-        let (pac, pac_error) = match route.script_says() {
+impl Destination {
+    /// The path and query, as a PAC script would see them.
+    pub(super) fn path(&self) -> &str {
+        let rest = self.url.as_deref().map_or("", |url| UrlParts::of(url).rest);
+        rest.split('#').next().unwrap_or(rest)
+    }
+}
+
+impl Explanation {
+    pub(super) fn new(route: Route<'_>, Plan { hops, pac }: Plan) -> Self {
+        let is_loop = route.failure.as_ref().is_some_and(|failure| failure.cause == Cause::Loop);
+        let (pac, pac_error) = match pac {
             Some(Ok(answer)) => (Some(answer), hops.as_ref().err().map(ToString::to_string)),
             other => (None, other.and_then(Result::err)),
         };
@@ -92,8 +95,8 @@ impl Gateway {
             Some(rule) => (Some(rule.pattern.to_string()), rule.origin.to_string()),
             None => (None, if pac.is_some() { "pac" } else { "default" }.into()),
         };
-        Explanation {
-            target: question.target.to_string(),
+        Self {
+            target: route.target.to_string(),
             route: action,
             rule,
             origin,

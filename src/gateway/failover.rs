@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Gateway, Route};
-use crate::config::Traffic;
-use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::route::{Action, Way};
+use super::route::Route;
+use super::scripted::Scripted;
+use crate::config::{self, Config, ProxyUrl, Traffic};
+use crate::failure::{Cause, Failure, Phase};
+use crate::pac::Answer;
+use crate::route::{Action, Client, Way};
 use crate::telemetry::Trail;
-use crate::upstream::Upstream;
+use crate::upstream::{self, Upstream};
 
 #[derive(Clone)]
 pub enum Next {
@@ -15,20 +17,57 @@ pub enum Next {
     Proxy(Arc<Upstream>),
 }
 
+/// All the next hops that one configuration has.
+pub struct NextHops {
+    /// The configured upstreams, in failover order.
+    pub upstreams: Vec<(Traffic, Next)>,
+    pub scripted: Scripted,
+}
+
+/// Where one route leads.
+pub struct Plan {
+    /// At least one next hop, in the order of the configuration or the script.
+    pub hops: Result<Vec<Next>, Failure>,
+    /// The PAC script's answer, or a sentence that says why it gave none, if it was asked.
+    pub pac: Option<Result<String, String>>,
+}
+
 /// The next hops of one request, from the one that is being tried.
-pub(super) struct Attempts<'a> {
+pub struct Attempts<'a> {
     current: Next,
     later: std::vec::IntoIter<Next>,
     trail: &'a mut Trail,
 }
 
-impl Gateway {
-    /// Where `route` leads, in the order of the configuration or the script. There is at least one.
-    pub fn next_hops(&self, route: &Route<'_>) -> Result<Vec<Next>, Failure> {
+impl NextHops {
+    pub fn new(
+        config: &Arc<Config>,
+        context: &Arc<upstream::Context>,
+    ) -> Result<Self, config::Error> {
+        let next = |settings: &config::Upstream| {
+            let Some(url) = settings.url.clone() else {
+                return Ok((settings.use_for, Next::Direct));
+            };
+            let upstream = Upstream::new(url, settings.clone(), context)
+                .map_err(|why| config::Error::new(format_args!("{}: {why}", settings.origin)))?;
+            Ok((settings.use_for, Next::Proxy(upstream)))
+        };
+        Ok(Self {
+            upstreams: config.upstreams.iter().map(next).collect::<Result<_, config::Error>>()?,
+            scripted: Scripted::new(config.clone(), context.clone()),
+        })
+    }
+
+    /// Only a PAC script sees `path`, a plain request's path and query.
+    pub async fn plan(&self, route: &Route<'_>, path: &str) -> Plan {
+        let script = match self.needs_script(route) {
+            true => Box::pin(self.scripted.ask(route, path)).await,
+            false => None,
+        };
         let configured = || self.configured(route.traffic);
-        match (&route.decision.way, &route.script) {
-            (&Way::Refuse(refusal), _) => Err(route.refusal(refusal, &route.decision)),
-            (Way::Direct(_), _) => Ok(vec![Next::Direct]),
+        let hops = match (&route.failure, &script) {
+            (Some(failure), _) => Err(failure.clone()),
+            _ if route.decision.way != Way::Upstream => Ok(vec![Next::Direct]),
             (_, Some(Ok(answer))) => self.scripted_hops(route, answer),
             _ if configured().next().is_some() => Ok(configured().cloned().collect()),
             (_, Some(Err(fault))) => Err(fault.failure()),
@@ -37,24 +76,71 @@ impl Gateway {
                 let why = "no upstream's use_for covers this kind of traffic; add one, or `direct`";
                 Err(Failure::here(Cause::Unconfigured, why))
             }
-        }
+        };
+        let pac = script.map(|said| {
+            said.map(|answer| answer.to_string()).map_err(|fault| fault.failure().to_string())
+        });
+        Plan { hops, pac }
     }
 
-    pub(super) fn configured(&self, traffic: Traffic) -> impl Iterator<Item = &Next> {
+    fn configured(&self, traffic: Traffic) -> impl Iterator<Item = &Next> {
         self.upstreams.iter().filter(move |(it, _)| it.covers(traffic)).map(|(_, next)| next)
     }
 
-    pub(super) fn attempts<'a>(
-        &self,
-        route: &Route<'_>,
-        trail: &'a mut Trail,
-    ) -> Result<Attempts<'a>, Failure> {
+    /// Whether `route` is left to the script. `never_bypass` is, if no configured proxy can take it.
+    fn needs_script(&self, route: &Route<'_>) -> bool {
+        self.scripted.is_configured()
+            && route.failure.is_none()
+            && route.decision.way == Way::Upstream
+            && (route.decision.rule.is_none()
+                || self.configured(route.traffic).all(|next| matches!(next, Next::Direct)))
+    }
+
+    fn scripted_hops(&self, route: &Route<'_>, answer: &Answer) -> Result<Vec<Next>, Failure> {
+        let proxies = answer.hops().iter().flatten();
+        let by_proxy = |url| self.proxy(url, route.traffic).map(Next::Proxy);
+        match (&route.decision.rule, proxies.clone().next()) {
+            (Some(rule), None) => {
+                let why = format_args!(
+                    "the PAC script names no proxy for {}, which the rule {} ({}) sends upstream",
+                    route.target, rule.pattern, rule.origin
+                );
+                Err(Failure::here(Cause::Script, why))
+            }
+            // A pod is refused every direct dial, and the refusal would hide the proxy's failure.
+            (rule, Some(_)) if rule.is_some() || route.client == Client::Pod => {
+                proxies.map(by_proxy).collect()
+            }
+            _ => (answer.hops().iter())
+                .map(|hop| hop.as_ref().map_or(Ok(Next::Direct), by_proxy))
+                .collect(),
+        }
+    }
+
+    fn proxy(&self, url: &ProxyUrl, traffic: Traffic) -> Result<Arc<Upstream>, Failure> {
+        let mut entries = self.configured(traffic).chain(self.upstreams.iter().map(|it| &it.1));
+        if let Some(Next::Proxy(entry)) =
+            entries.find(|next| matches!(next, Next::Proxy(entry) if entry.url == *url))
+        {
+            return Ok(entry.clone());
+        }
+        self.scripted.proxy(url)
+    }
+}
+
+impl Next {
+    fn is_down(&self) -> bool {
+        matches!(self, Self::Proxy(upstream) if upstream.health.is_down())
+    }
+}
+
+impl<'a> Attempts<'a> {
+    /// Begins with the first hop of `plan` that is not down, and keeps `trail` up to date.
+    pub fn new(route: &Route<'_>, plan: Plan, trail: &'a mut Trail) -> Result<Self, Failure> {
         trail.route = Some(route.decision.way.action());
         trail.rule.clone_from(&route.decision.rule);
-        trail.pac = route.script_says();
-        let mut hops = self.next_hops(route)?;
-        let origin = Hop::Origin(route.target.clone());
-        self.dialer().refuse_loop(route.addresses(), route.target.port, &origin)?;
+        trail.pac = plan.pac;
+        let mut hops = plan.hops?;
         // One that stands behind a living hop is not meant to hear of this target.
         let living = hops.iter().position(|next| !next.is_down());
         for next in &hops[living.map_or(hops.len().min(1)..hops.len(), |first| 0..first)] {
@@ -65,19 +151,11 @@ impl Gateway {
         // An upstream that is down comes last: it beats a certain failure, and nothing else.
         hops.sort_by_key(Next::is_down);
         let mut later = hops.into_iter();
-        let mut attempts = Attempts { current: later.next().unwrap_or(Next::Direct), later, trail };
+        let mut attempts = Self { current: later.next().unwrap_or(Next::Direct), later, trail };
         attempts.note();
         Ok(attempts)
     }
-}
 
-impl Next {
-    fn is_down(&self) -> bool {
-        matches!(self, Self::Proxy(upstream) if upstream.health.is_down())
-    }
-}
-
-impl Attempts<'_> {
     pub fn current(&self) -> &Next {
         &self.current
     }

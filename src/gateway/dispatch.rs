@@ -1,0 +1,198 @@
+//! Takes a request through the router to its next hops.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::watch;
+
+use super::direct::DirectDialer;
+use super::explain::{Destination, Explanation};
+use super::failover::{Attempts, Next, NextHops};
+use super::route::{Requester, Route, RuleSet};
+use super::router::Router;
+use crate::config::{self, Config, Traffic};
+use crate::discover::Learned;
+use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::net::tls::{self, Trust};
+use crate::net::{Dialer, Resolver, Stream};
+use crate::pac::Fault;
+use crate::route::Client;
+use crate::target::Target;
+use crate::telemetry::Trail;
+use crate::upstream::{self, Answer, Key, Request, Upstream};
+
+/// One configuration's way out. A reload makes a new one.
+pub struct Gateway {
+    pub config: Arc<Config>,
+    /// The configured upstreams, in failover order.
+    pub upstreams: Vec<(Traffic, Next)>,
+    router: Router,
+    pub(super) hops: NextHops,
+    direct: DirectDialer,
+    context: Arc<upstream::Context>,
+    /// For requests with an `https://` URI, which are rare enough to load the roots on demand.
+    web: OnceLock<Result<tls::Connector, String>>,
+}
+
+/// Where this instance listens.
+#[derive(Clone, Debug, Default)]
+pub struct OwnAddresses {
+    pub listeners: Vec<SocketAddr>,
+    pub admin: Option<SocketAddr>,
+}
+
+impl Gateway {
+    pub fn new(
+        config: Arc<Config>,
+        resolver: Arc<Resolver>,
+        learned: watch::Receiver<Arc<Learned>>,
+        own: OwnAddresses,
+    ) -> Result<Self, config::Error> {
+        let dialer = Dialer::new(&config, resolver, own.listeners);
+        let context = upstream::Context::new(&config, dialer.clone());
+        let hops = NextHops::new(&config, &context)?;
+        Ok(Self {
+            upstreams: hops.upstreams.clone(),
+            router: Router::new(config.clone(), dialer.clone(), learned),
+            hops,
+            direct: DirectDialer { dialer, admin: own.admin },
+            web: OnceLock::new(),
+            context,
+            config,
+        })
+    }
+
+    /// A gateway with no listener, whose knowledge of the cluster stays as it is.
+    pub fn detached(config: &Arc<Config>, learned: Learned) -> Result<Self, config::Error> {
+        Self::as_if_at(OwnAddresses::default(), config, learned)
+    }
+
+    /// As [`Self::detached`], but it decides as an instance with these listeners would.
+    pub fn as_if_at(
+        own: OwnAddresses,
+        config: &Arc<Config>,
+        learned: Learned,
+    ) -> Result<Self, config::Error> {
+        let (_, learned) = watch::channel(Arc::new(learned));
+        Self::new(config.clone(), Resolver::new(config), learned, own)
+    }
+
+    /// Opens a stream to `target` the way the rules say. Never tries the other way.
+    pub async fn open(
+        &self,
+        target: &Target,
+        requester: Requester<'_>,
+        trail: &mut Trail,
+    ) -> Result<Stream, Failure> {
+        let route = self.router.route(requester, target, Traffic::Tunnels).await;
+        let mut attempts = Attempts::new(&route, self.hops.plan(&route, "").await, trail)?;
+        loop {
+            let opened = self.open_by(attempts.current(), &route, requester).await;
+            if let Some(outcome) = attempts.settle(opened, |_| true) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Sends a plain request the way the rules say, and gives the head of its answer.
+    pub async fn send(
+        &self,
+        request: &Request,
+        requester: Requester<'_>,
+        trail: &mut Trail,
+    ) -> Result<Answer, Failure> {
+        let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
+        let path = request.uri().path_and_query().map_or("", |path| path.as_str());
+        let route = self.router.route(requester, &request.target, traffic).await;
+        let mut attempts = Attempts::new(&route, self.hops.plan(&route, path).await, trail)?;
+        loop {
+            let answer = self.send_by(attempts.current(), &route, request, requester).await;
+            let is_intact = |failure: &Failure| match failure.phase {
+                Phase::Answer => request.is_repeatable(),
+                _ => request.progress() == 0,
+            };
+            if let Some(outcome) = attempts.settle(answer, is_intact) {
+                return outcome;
+            }
+        }
+    }
+
+    /// Says which way a client on this host would be sent. It never connects to the target.
+    pub async fn explain(&self, destination: &Destination) -> Explanation {
+        let Destination { target, traffic, .. } = destination;
+        let route = self.router.route(Requester::LOCAL, target, *traffic).await;
+        let plan = self.hops.plan(&route, destination.path()).await;
+        Explanation::new(route, plan)
+    }
+
+    /// Whether a rule sends a client that dialled `original` there directly.
+    pub fn is_direct(&self, client: Client, target: &Target, original: IpAddr) -> bool {
+        self.router.is_direct(client, target, original)
+    }
+
+    pub fn known(&self) -> Arc<RuleSet> {
+        self.router.rules()
+    }
+
+    /// Where a daemon's script comes from, and why none is in force.
+    pub fn script(&self) -> Option<(String, Result<(), Fault>)> {
+        self.hops.scripted.status()
+    }
+
+    /// The proxies that the script has named of late, and no `[[upstream]]` entry does.
+    pub fn scripted_proxies(&self) -> Vec<Arc<Upstream>> {
+        self.hops.scripted.proxies()
+    }
+
+    async fn open_by(
+        &self,
+        next: &Next,
+        route: &Route<'_>,
+        requester: Requester<'_>,
+    ) -> Result<Stream, Failure> {
+        match next {
+            Next::Direct => self.direct.open(route).await,
+            Next::Proxy(upstream) => upstream.tunnel(route.target, requester.fields).await,
+        }
+    }
+
+    async fn send_by(
+        &self,
+        next: &Next,
+        route: &Route<'_>,
+        request: &Request,
+        requester: Requester<'_>,
+    ) -> Result<Answer, Failure> {
+        let (target, is_secure) = (request.target.clone(), request.is_secure);
+        let origin = Hop::Origin(target.clone());
+        let key = match next {
+            Next::Proxy(upstream) if upstream.forwards(request) => {
+                return upstream.request(request).await;
+            }
+            Next::Proxy(upstream) => {
+                Key::Tunnel { target, is_secure, upstream: upstream.label.clone() }
+            }
+            Next::Direct => Key::Direct {
+                target,
+                is_secure,
+                client: requester.client,
+                original: requester.original,
+            },
+        };
+        let open = || async {
+            let stream = self.open_by(next, route, requester).await?;
+            if is_secure { self.secure(stream, &request.target, &origin).await } else { Ok(stream) }
+        };
+        self.context.pool.send(key, &origin, request, || request.for_origin(), open).await
+    }
+
+    async fn secure(&self, stream: Stream, target: &Target, hop: &Hop) -> Result<Stream, Failure> {
+        let web = self.web.get_or_init(|| tls::Connector::new(Trust::system(None)?, None));
+        let web = web.as_ref().map_err(|why| Failure::here(Cause::Certificate, why))?;
+        web.connect(stream, &target.host, hop, self.config.timeouts.tls).await
+    }
+
+    pub fn dialer(&self) -> &Arc<Dialer> {
+        &self.context.dialer
+    }
+}
