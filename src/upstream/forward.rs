@@ -66,8 +66,8 @@ impl Upstream {
             let is_scout =
                 matches!(stage, Stage::Scouting | Stage::StandingIn) && !handshake.is_decisive();
             let mut message = match stage {
-                Stage::Scouting if is_scout => request.scout(),
-                Stage::StandingIn if is_scout => request.stand_in(),
+                Stage::Scouting if is_scout => request.auth_probe(),
+                Stage::StandingIn if is_scout => request.bodiless_copy(),
                 _ => request.for_proxy(),
             };
             message.headers_mut().extend(authorization.map(|value| (PROXY_AUTHORIZATION, value)));
@@ -106,8 +106,7 @@ impl Upstream {
     }
 
     async fn open_for(&self, request: &Request) -> Result<Lease, Failure> {
-        let connection = self.context.pool.adopt(self.open().await?, &self.hop).await?;
-        Ok(self.context.pool.lease(self.pool_key.clone(), &self.hop, connection, request))
+        self.context.pool.adopt(self.open().await?, self.pool_key.clone(), &self.hop, request).await
     }
 
     /// Takes in a 407, and gives its connection back if that is to carry the next leg.

@@ -6,11 +6,8 @@ mod examine;
 mod forward;
 mod health;
 mod identify;
-mod pool;
 pub mod reply;
-mod request;
 mod socks;
-mod upload;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -19,11 +16,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use self::auth::{Accounts, Authenticator};
 use self::health::Health;
 use self::identify::Identified;
-pub use self::pool::{Answer, IdlePool, Key, Lease, Pool};
-pub use self::request::Request;
-use self::upload::Upload;
 use crate::config::{self, Config, Limits, ProxyScheme, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure, Hop, Phase};
+pub use crate::net::http::{
+    IdlePool, Lease, LeasedResponse as Answer, Pool, PoolKey as Key, Request,
+};
+use crate::net::tls::peer_certificate as certificate;
 use crate::net::tls::{Connector, Trust, files};
 use crate::net::{Dialer, Stream};
 use crate::target::Target;
@@ -200,9 +198,4 @@ impl Upstream {
     fn broken(&self, error: &std::io::Error) -> Failure {
         Connector::failure(&self.hop, Phase::Answer, error)
     }
-}
-
-/// The certificate that the far end of `stream` has shown.
-fn certificate(stream: &Stream) -> Option<&[u8]> {
-    Some(stream.tls()?.peer_certificates()?.first()?)
 }

@@ -2,7 +2,10 @@
 
 use std::io;
 
-use crate::net::Stream;
+use crate::net::stream::Stream;
+
+/// The most fields in one head.
+pub const MAX_FIELDS: usize = 512;
 
 pub enum Error<E> {
     Io(io::Error),

@@ -1,9 +1,15 @@
-//! The parts of HTTP/1.1 that have to be known outside hyper.
+//! HTTP/1.1 toward a next hop, and the parts of it that have to be known outside hyper.
 
+mod body;
+pub mod client;
 mod framing;
 pub mod head;
+mod idle;
+mod pool;
+mod request;
 
 pub use framing::Framing;
-
-/// The most fields in one head.
-pub const MAX_FIELDS: usize = 512;
+pub use head::MAX_FIELDS;
+pub use idle::{IdlePool, PoolKey};
+pub use pool::{Lease, LeasedResponse, Pool};
+pub use request::Request;

@@ -1,12 +1,10 @@
-//! TLS toward a next hop. There is no switch that turns its checks off.
+//! The one TLS client.
 
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
-use data_encoding::HEXLOWER;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::ServerName;
@@ -14,9 +12,11 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CertificateError, ClientConfig, RootCertStore};
 use tokio_rustls::{TlsConnector, TlsStream};
 
-use super::{ALPN, KeyHolder, PROVIDER, files};
+use super::files;
+use super::key_holder::KeyHolder;
+use super::provider::{ALPN, PROVIDER};
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::net::Stream;
+use crate::net::stream::Stream;
 use crate::target::Host;
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
@@ -28,15 +28,19 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
 /// Which servers to believe.
 pub enum Trust {
     Roots(RootCertStore),
-    /// Only the certificate with this [`fingerprint`], whoever signed it and whatever it names.
+    /// Only the certificate with this fingerprint, whoever signed it and whatever it names.
     Pin(String),
+    /// Any certificate, for looking at one or for a kubeconfig that says so. No setting of
+    /// firsthop's leads here.
+    Any,
 }
 
 #[derive(Clone)]
 pub struct Connector(TlsConnector);
 
 impl Trust {
-    /// The system's roots, and those in `ca_file`.
+    /// The system's roots, and those in `ca_file`. It reads files, so a thread that carries traffic
+    /// calls [`Connector::system`] instead.
     pub fn system(ca_file: Option<&Path>) -> Result<Self, String> {
         let mut roots = SYSTEM_ROOTS.clone();
         if let Some(path) = ca_file {
@@ -50,9 +54,17 @@ impl Trust {
 }
 
 impl Connector {
+    /// Trusts the system's roots and those in `ca_file`, which a blocking thread reads.
+    pub async fn system(ca_file: Option<&Path>) -> Result<Self, String> {
+        let ca_file = ca_file.map(Path::to_owned);
+        let load = move || Self::new(Trust::system(ca_file.as_deref())?, None);
+        tokio::task::spawn_blocking(load).await.map_err(|why| why.to_string())?
+    }
+
     pub fn new(trust: Trust, identity: Option<CertifiedKey>) -> Result<Self, String> {
         let verifier: Arc<dyn ServerCertVerifier> = match trust {
             Trust::Pin(fingerprint) => Arc::new(KeyHolder { pin: Some(fingerprint) }),
+            Trust::Any => Arc::new(KeyHolder { pin: None }),
             Trust::Roots(roots) => {
                 (WebPkiServerVerifier::builder_with_provider(roots.into(), PROVIDER.clone())
                     .build())
@@ -167,7 +179,7 @@ fn flaw(bad: &CertificateError) -> String {
     }
 }
 
-/// A certificate's SHA-256, in lower-case hex.
-pub fn fingerprint(certificate: &[u8]) -> String {
-    HEXLOWER.encode(digest(&SHA256, certificate).as_ref())
+/// The certificate that the far end of `stream` has shown.
+pub fn peer_certificate(stream: &Stream) -> Option<&[u8]> {
+    Some(stream.tls()?.peer_certificates()?.first()?)
 }

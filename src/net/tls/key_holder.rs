@@ -1,12 +1,14 @@
 //! Checks that a server holds the key of the certificate that it shows, whoever signed that.
 
+use aws_lc_rs::digest::{SHA256, digest};
+use data_encoding::HEXLOWER;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::verify_tls13_signature_with_raw_key;
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{CertificateError, DigitallySignedStruct, SignatureScheme};
 use webpki::RawPublicKeyEntity;
 
-use super::{PROVIDER, fingerprint};
+use super::provider::PROVIDER;
 
 #[derive(Debug)]
 pub struct KeyHolder {
@@ -60,6 +62,11 @@ impl ServerCertVerifier for KeyHolder {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         PROVIDER.signature_verification_algorithms.supported_schemes()
     }
+}
+
+/// A certificate's SHA-256, in lower-case hex.
+pub fn fingerprint(certificate: &[u8]) -> String {
+    HEXLOWER.encode(digest(&SHA256, certificate).as_ref())
 }
 
 /// webpki would refuse to read a certificate of version 1, which `openssl x509 -req` makes.

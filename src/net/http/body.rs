@@ -12,10 +12,11 @@ use parking_lot::{Mutex, MutexGuard};
 /// The most of a body that is kept for another attempt.
 const MAX_KEPT: usize = 64 << 10;
 
+/// The body, which the attempts take from each other.
 #[derive(Clone)]
-pub struct Source(Arc<Mutex<Shared>>);
+pub struct SharedBody(Arc<Mutex<State>>);
 
-struct Shared {
+struct State {
     body: Incoming,
     frames: u64,
     has_ended: bool,
@@ -31,20 +32,19 @@ struct Shared {
 /// The body as one attempt sends it.
 #[derive(Default)]
 pub struct Upload {
-    source: Option<Source>,
+    body: Option<SharedBody>,
     attempt: u32,
     /// What earlier attempts have read.
     replay: Bytes,
     /// Nothing is read before this.
-    pub(super) go_ahead: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    pub go_ahead: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
 }
 
-impl Source {
+impl SharedBody {
     pub fn new(body: Incoming) -> Self {
         let (frames, attempt, has_ended, is_whole) = (0, 0, false, true);
-        let shared =
-            Shared { body, frames, has_ended, kept: None, is_whole, attempt, reader: None };
-        Self(Arc::new(Mutex::new(shared)))
+        let state = State { body, frames, has_ended, kept: None, is_whole, attempt, reader: None };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub fn frames(&self) -> u64 {
@@ -57,31 +57,31 @@ impl Source {
 
     /// Keeps the body's beginning from now on, and says whether that is sure to be all of it.
     pub fn keep(&self) -> bool {
-        let mut shared = self.lock();
-        let kept = shared.kept.get_or_insert_default().len() as u64;
-        shared.body.size_hint().exact().is_some_and(|left| kept + left <= MAX_KEPT as u64)
+        let mut state = self.lock();
+        let kept = state.kept.get_or_insert_default().len() as u64;
+        state.body.size_hint().exact().is_some_and(|left| kept + left <= MAX_KEPT as u64)
     }
 
     /// Takes the body from the last attempt, which fails if it has not finished, for a new one.
     pub fn rewind(&self) -> Upload {
-        let mut shared = self.lock();
-        shared.attempt += 1;
-        shared.reader.take().into_iter().for_each(Waker::wake);
+        let mut state = self.lock();
+        state.attempt += 1;
+        state.reader.take().into_iter().for_each(Waker::wake);
         Upload {
-            source: Some(self.clone()),
+            body: Some(self.clone()),
             // No attempt has this number, so a body that has lost its beginning is never read.
-            attempt: if shared.is_whole { shared.attempt } else { 0 },
-            replay: shared.kept.clone().unwrap_or_default().into(),
+            attempt: if state.is_whole { state.attempt } else { 0 },
+            replay: state.kept.clone().unwrap_or_default().into(),
             go_ahead: None,
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Shared> {
+    fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
 }
 
-impl Shared {
+impl State {
     fn poll_frame(&mut self, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         if self.has_ended {
             return Poll::Ready(None);
@@ -115,26 +115,26 @@ impl Body for Upload {
             ready!(go_ahead.as_mut().poll(cx));
             this.go_ahead = None;
         }
-        let Some(source) = &this.source else { return Poll::Ready(None) };
-        let mut shared = source.lock();
-        if shared.attempt != this.attempt {
+        let Some(body) = &this.body else { return Poll::Ready(None) };
+        let mut state = body.lock();
+        if state.attempt != this.attempt {
             return Poll::Ready(Some(Err("the body has gone to another connection".into())));
         }
         if !this.replay.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut this.replay)))));
         }
-        shared.poll_frame(cx).map_err(Into::into)
+        state.poll_frame(cx).map_err(Into::into)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.source.as_ref().is_none_or(|source| {
-            let shared = source.lock();
-            self.replay.is_empty() && shared.attempt == self.attempt && shared.body.is_end_stream()
+        self.body.as_ref().is_none_or(|body| {
+            let state = body.lock();
+            self.replay.is_empty() && state.attempt == self.attempt && state.body.is_end_stream()
         })
     }
 
     fn size_hint(&self) -> SizeHint {
-        let left = self.source.as_ref().map_or(Some(0), |it| it.lock().body.size_hint().exact());
+        let left = self.body.as_ref().map_or(Some(0), |it| it.lock().body.size_hint().exact());
         left.map(|left| SizeHint::with_exact(left + self.replay.len() as u64)).unwrap_or_default()
     }
 }

@@ -13,8 +13,8 @@ use http::{HeaderValue, Method, Uri};
 use hyper::body::{Body, Incoming};
 use tokio::sync::Notify;
 
-use super::IdlePool;
-use super::upload::{Source, Upload};
+use super::body::{SharedBody, Upload};
+use super::idle::IdlePool;
 use crate::target::Target;
 
 /// How long a body waits for a `100 Continue` from a next hop that may never send one.
@@ -26,7 +26,7 @@ pub struct Request {
     pub is_secure: bool,
     /// With an absolute URI, and no hop-by-hop fields.
     head: Parts,
-    source: Option<Source>,
+    body: Option<SharedBody>,
     /// Where its client's connections are kept, if they must serve nobody else.
     pub(super) private: Option<IdlePool>,
 }
@@ -44,12 +44,12 @@ impl Request {
         if head.headers.get_all(AUTHORIZATION).iter().any(logs_in_connection) {
             private.get_or_init(IdlePool::private);
         }
-        let source = (!body.is_end_stream()).then(|| Source::new(body));
-        Self { target, is_secure, head, source, private: private.get().cloned() }
+        let body = (!body.is_end_stream()).then(|| SharedBody::new(body));
+        Self { target, is_secure, head, body, private: private.get().cloned() }
     }
 
     pub fn bodiless(target: Target, is_secure: bool, head: Parts) -> Self {
-        Self { target, is_secure, head, source: None, private: None }
+        Self { target, is_secure, head, body: None, private: None }
     }
 
     pub fn uri(&self) -> &Uri {
@@ -58,54 +58,54 @@ impl Request {
 
     /// How many pieces of the body have been sent.
     pub fn progress(&self) -> u64 {
-        self.source.as_ref().map_or(0, Source::frames)
+        self.body.as_ref().map_or(0, SharedBody::frames)
     }
 
     /// Whether it may be sent again after a next hop may have seen it (RFC 9110, 9.2.2).
     pub fn is_repeatable(&self) -> bool {
-        self.head.method.is_idempotent() && self.source.as_ref().is_none_or(Source::is_whole)
+        self.head.method.is_idempotent() && self.body.as_ref().is_none_or(SharedBody::is_whole)
     }
 
-    pub(super) fn method(&self) -> &Method {
+    pub fn method(&self) -> &Method {
         &self.head.method
     }
 
-    pub(super) fn has_body(&self) -> bool {
-        self.source.is_some()
+    pub fn has_body(&self) -> bool {
+        self.body.is_some()
     }
 
     /// Prepares for a challenge, and says whether the request can be sent in full any number of times.
-    pub(super) fn keep_body(&self) -> bool {
-        self.source.as_ref().is_none_or(|it| it.keep() && !self.head.headers.contains_key(EXPECT))
+    pub fn keep_body(&self) -> bool {
+        self.body.as_ref().is_none_or(|it| it.keep() && !self.head.headers.contains_key(EXPECT))
     }
 
     /// Stops the last attempt from sending more of the body, and says whether another can send it all.
-    pub(super) fn withdraw_body(&self) -> bool {
-        self.source.as_ref().is_none_or(|source| {
-            drop(source.rewind());
-            source.is_whole()
+    pub fn withdraw_body(&self) -> bool {
+        self.body.as_ref().is_none_or(|body| {
+            drop(body.rewind());
+            body.is_whole()
         })
     }
 
     /// A request that draws the proxy's challenge in this one's place, and is harmless if it draws
     /// none. It is no HEAD, as some proxies answer that with a body.
-    pub(super) fn scout(&self) -> http::Request<Upload> {
-        let mut scout = http::Request::new(Upload::default());
+    pub fn auth_probe(&self) -> http::Request<Upload> {
+        let mut probe = http::Request::new(Upload::default());
         let mut root = self.head.uri.clone().into_parts();
         root.path_and_query = Some(PathAndQuery::from_static("/"));
-        *scout.uri_mut() = Uri::from_parts(root).unwrap_or_default();
+        *probe.uri_mut() = Uri::from_parts(root).unwrap_or_default();
         for name in [HOST, USER_AGENT, VIA] {
             for value in self.head.headers.get_all(&name) {
-                scout.headers_mut().append(&name, value.clone());
+                probe.headers_mut().append(&name, value.clone());
             }
         }
-        scout.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("only-if-cached"));
-        scout
+        probe.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("only-if-cached"));
+        probe
     }
 
     /// The request without its body, for a proxy that has just challenged that very head. Should it
     /// pass this time, one field tells the proxy not to send it on, and one the origin not to act.
-    pub(super) fn stand_in(&self) -> http::Request<Upload> {
+    pub fn bodiless_copy(&self) -> http::Request<Upload> {
         let mut message = self.for_proxy().map(|_| Upload::default());
         let fields = message.headers_mut();
         fields.remove(EXPECT);
@@ -117,10 +117,10 @@ impl Request {
     }
 
     pub fn for_proxy(&self) -> http::Request<Upload> {
-        let upload = self.source.as_ref().map(Source::rewind).unwrap_or_default();
+        let upload = self.body.as_ref().map(SharedBody::rewind).unwrap_or_default();
         let mut message = http::Request::from_parts(self.head.clone(), upload);
         // hyper tells the client to continue when its body is first read, so that has to wait.
-        if self.source.is_some() && self.head.headers.contains_key(EXPECT) {
+        if self.body.is_some() && self.head.headers.contains_key(EXPECT) {
             let continued = Arc::new(Notify::new());
             let notify = continued.clone();
             hyper::ext::on_informational(&mut message, move |interim| {

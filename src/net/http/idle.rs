@@ -1,0 +1,132 @@
+//! Connections that wait for their next request.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use hyper::client::conn::http1::SendRequest;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::body::Upload;
+use crate::route::Client;
+use crate::sys::netlink;
+use crate::target::Target;
+
+/// An idle connection is closed after between one and two of these.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+/// How many origins one client's connection can stay logged in to.
+const MAX_PRIVATE: usize = 16;
+/// A connection that has been idle for less is taken without a question to the kernel.
+const JUST_USED: Duration = Duration::from_millis(10);
+
+/// Connections with the same key are interchangeable.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum PoolKey {
+    /// The guards judged its address for one kind of client, so it serves no other.
+    Direct {
+        target: Target,
+        is_secure: bool,
+        client: Client,
+        original: Option<IpAddr>,
+    },
+    Tunnel {
+        target: Target,
+        is_secure: bool,
+        upstream: Arc<str>,
+    },
+    Proxy(u64),
+}
+
+/// An HTTP connection to a next hop.
+pub struct Connection {
+    pub sender: SendRequest<Upload>,
+    /// Our own address on it.
+    pub(super) source: Option<IpAddr>,
+    /// The next hop's certificate, if the connection is TLS.
+    pub certificate: Option<Box<[u8]>>,
+    /// NTLM and Negotiate log in a connection, not a request.
+    pub logged_in: bool,
+    /// Whether it has served a client that logs in to origins, and so cannot be replaced.
+    pub is_owned: bool,
+}
+
+/// Where idle connections wait. They are closed with it.
+#[derive(Clone)]
+pub struct IdlePool(Arc<Mutex<Idle>>);
+
+/// The way back to an [`IdlePool`], which does not keep the pool alive.
+pub(super) struct WeakPool(Weak<Mutex<Idle>>);
+
+struct Idle {
+    connections: HashMap<PoolKey, Vec<(Instant, Connection)>>,
+    room: usize,
+    is_swept: bool,
+}
+
+impl IdlePool {
+    /// For the connections that serve one client alone.
+    pub fn private() -> Self {
+        Self::new(MAX_PRIVATE)
+    }
+
+    pub(super) fn new(room: usize) -> Self {
+        Self(Arc::new(Mutex::new(Idle { connections: HashMap::default(), room, is_swept: false })))
+    }
+
+    pub(super) fn downgrade(&self) -> WeakPool {
+        WeakPool(Arc::downgrade(&self.0))
+    }
+
+    pub(super) fn take(&self, key: &PoolKey) -> Option<Connection> {
+        loop {
+            let (since, connection) = self.0.lock().take(key)?;
+            // The kernel says nothing to a connection whose own address has left the host, as when a
+            // VPN reconnects; a request on it would wait out its deadline.
+            if since.elapsed() < JUST_USED || connection.source.is_none_or(netlink::is_local) {
+                return Some(connection);
+            }
+        }
+    }
+}
+
+impl WeakPool {
+    /// Keeps `connection`, if the pool is still there and has room.
+    pub fn put(self, key: PoolKey, connection: Connection) {
+        let Some(shared) = self.0.upgrade() else { return };
+        let mut idle = shared.lock();
+        let Some(room) = idle.room.checked_sub(1) else { return };
+        idle.room = room;
+        idle.connections.entry(key).or_default().push((Instant::now(), connection));
+        if !std::mem::replace(&mut idle.is_swept, true) {
+            tokio::spawn(sweep(self.0));
+        }
+    }
+}
+
+impl Idle {
+    fn take(&mut self, key: &PoolKey) -> Option<(Instant, Connection)> {
+        let connections = self.connections.get_mut(key)?;
+        std::iter::from_fn(|| connections.pop())
+            .inspect(|_| self.room += 1)
+            .find(|(_, connection)| connection.sender.is_ready())
+    }
+}
+
+/// Runs only while there are idle connections, so that an idle daemon does not wake.
+async fn sweep(idle: Weak<Mutex<Idle>>) {
+    loop {
+        sleep(IDLE_TIMEOUT).await;
+        let Some(shared) = idle.upgrade() else { return };
+        let Idle { connections, room, is_swept } = &mut *shared.lock();
+        connections.retain(|_, kept| {
+            *room += kept.extract_if(.., |(since, _)| since.elapsed() >= IDLE_TIMEOUT).count();
+            !kept.is_empty()
+        });
+        if connections.is_empty() {
+            *is_swept = false;
+            return;
+        }
+    }
+}
