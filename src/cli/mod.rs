@@ -53,6 +53,9 @@ pub fn main() -> ExitCode {
     sys::process::confine_lookups();
     let Cli { command, flags } = Cli::try_parse().unwrap_or_else(|error| masked(error).exit());
     let sources = Sources { flags, environment: Environment::of_process() };
+    if !matches!(command, Command::Run(_)) {
+        sys::state::make_read_only();
+    }
     let result = match command {
         Command::Run(command) => command.run(&sources),
         Command::Explain(command) => command.run(&sources),

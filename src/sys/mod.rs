@@ -1,4 +1,4 @@
-//! The only home of `unsafe` and of calls that are Linux's own.
+//! The only home of `unsafe` and of Unix calls. A port to another system replaces these files.
 
 #![allow(unsafe_code)]
 
@@ -11,7 +11,10 @@ pub mod memory;
 pub mod netlink;
 pub mod pipe;
 pub mod process;
+pub mod signal;
 pub mod socket;
+pub mod state;
+pub mod user;
 
 /// This host's name, as the kernel has it.
 pub fn hostname() -> String {
@@ -21,11 +24,6 @@ pub fn hostname() -> String {
 /// Bytes from the kernel's random number generator.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    let mut filled = 0;
-    while filled < N {
-        let flags = rustix::rand::GetRandomFlags::empty();
-        filled +=
-            rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[filled..], flags))?;
-    }
+    getrandom::fill(&mut bytes).map_err(|why| std::io::Error::other(why.to_string()))?;
     Ok(bytes)
 }
