@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::str::FromStr;
 
 use crate::config::{self, Config, Environment, Flags, Needs};
+use crate::target::{without_login, without_secrets};
 
 /// Where every command gets its settings.
 #[derive(Clone)]
@@ -55,8 +56,8 @@ impl Display for Error {
 /// Reads TARGET arguments. An error quotes the argument without its password or query.
 pub fn parse_targets<T: FromStr<Err: Display>>(texts: &[String]) -> Result<Vec<T>, config::Error> {
     let parse = |text: &String| {
-        let shown = text.rsplit('@').next().unwrap_or(text);
-        let shown = shown.split(['?', '#']).next().unwrap_or(shown).escape_debug();
+        let shown = without_secrets(without_login(text));
+        let shown = shown.escape_debug();
         text.parse()
             .map_err(|why| config::Error::new(format_args!("`{shown}` is not a target: {why}")))
     };

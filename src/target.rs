@@ -1,4 +1,4 @@
-//! What a client asks for: a host and a port, in one canonical spelling.
+//! Hosts and ports in one canonical spelling, and the URLs that name them.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -55,7 +55,7 @@ pub fn split_port(authority: &str) -> Result<(&str, Option<u16>), Invalid> {
     }
 }
 
-/// The parts of a URL as people type it. Nothing is decoded or checked.
+/// The parts of a URL. Nothing is decoded or checked, and the login is dropped.
 #[derive(Clone, Copy)]
 pub struct UrlParts<'a> {
     pub scheme: Option<&'a str>,
@@ -65,20 +65,45 @@ pub struct UrlParts<'a> {
 }
 
 impl<'a> UrlParts<'a> {
-    /// Splits `url`, dropping any user and password.
     pub fn of(url: &'a str) -> Self {
         let (scheme, url) = split_scheme(url);
         let (authority, rest) = url.split_at(url.find(['/', '?', '#']).unwrap_or(url.len()));
-        let authority = authority.rsplit_once('@').map_or(authority, |(_, host)| host);
-        Self { scheme, authority, rest }
+        Self { scheme, authority: without_login(authority), rest }
+    }
+
+    /// Whether the scheme is one of `schemes`, in any case.
+    pub fn is(&self, schemes: &[&str]) -> bool {
+        self.scheme.is_some_and(|own| schemes.iter().any(|it| it.eq_ignore_ascii_case(own)))
+    }
+
+    /// The host and the port. If the scheme is missing or unknown, `assumed` stands in for it.
+    pub fn target(&self, assumed: &str) -> Result<Target, Invalid> {
+        let port = self.scheme.and_then(default_port).or_else(|| default_port(assumed));
+        Target::parse(self.authority, port)
+    }
+
+    pub fn path(&self) -> &'a str {
+        self.rest.split(['?', '#']).next().unwrap_or_default()
+    }
+
+    pub fn path_and_query(&self) -> &'a str {
+        self.rest.split('#').next().unwrap_or_default()
     }
 }
 
-/// `url` without its login and its query, either of which may hold a secret.
-pub fn without_secrets(url: &str) -> String {
-    let UrlParts { scheme, authority, rest } = UrlParts::of(url);
-    let scheme = scheme.map(|scheme| format!("{scheme}://")).unwrap_or_default();
-    format!("{scheme}{authority}{}", rest.split(['?', '#']).next().unwrap_or_default())
+/// The port that a URL with this scheme has unless it names another.
+pub fn default_port(scheme: &str) -> Option<u16> {
+    const PORTS: [(&str, u16); 8] = [
+        ("http", 80),
+        ("https", 443),
+        ("ws", 80),
+        ("wss", 443),
+        ("socks5", 1080),
+        ("socks5h", 1080),
+        ("ssh", 22),
+        ("ftp", 21),
+    ];
+    PORTS.iter().find(|(known, _)| known.eq_ignore_ascii_case(scheme)).map(|&(_, port)| port)
 }
 
 /// Splits off a leading `scheme://`.
@@ -86,6 +111,19 @@ pub fn split_scheme(url: &str) -> (Option<&str>, &str) {
     let length = url.bytes().take_while(|&b| b.is_ascii_alphanumeric() || b == b'+').count();
     let (scheme, rest) = url.split_at(length);
     rest.strip_prefix("://").map_or((None, url), |rest| (Some(scheme), rest))
+}
+
+/// A well-formed URL without its login and its query, either of which may hold a secret.
+pub fn without_secrets(url: &str) -> String {
+    let url = UrlParts::of(url);
+    let scheme = url.scheme.map(|scheme| format!("{scheme}://")).unwrap_or_default();
+    format!("{scheme}{}{}", url.authority, url.path())
+}
+
+/// What follows the last `@`. This is for text that may be no proper URL: people do not escape
+/// passwords, so any character before that `@` may be part of one.
+pub fn without_login(text: &str) -> &str {
+    text.rsplit('@').next().unwrap_or(text)
 }
 
 impl FromStr for Host {
@@ -272,5 +310,24 @@ mod tests {
         ] {
             assert_eq!(Target::parse(typed, None), Err(cause), "{typed:?}");
         }
+    }
+
+    #[test]
+    fn port_is_the_given_one_then_the_schemes_then_the_assumed_one() {
+        for (url, target) in [
+            ("http://a:1/", "a:1"),
+            ("HTTP://ann:pw@a?b", "a:80"),
+            ("socks5h://[::1]", "[::1]:1080"),
+            ("oci://a", "a:443"),
+            ("a/b:2", "a:443"),
+        ] {
+            assert_eq!(UrlParts::of(url).target("https").unwrap().to_string(), target);
+        }
+    }
+
+    #[test]
+    fn secrets_are_left_out() {
+        assert_eq!(without_secrets("https://ann:p@w@a:1/@b?token#c"), "https://a:1/@b");
+        assert_eq!(without_login("http://ann:p/w?@#@a:1"), "a:1");
     }
 }

@@ -1,5 +1,6 @@
 //! Text files as people save them.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read as _};
 use std::path::Path;
@@ -59,6 +60,17 @@ impl Text {
         let (line, encoding) = (self.lossy[..at].split('\n').count(), self.encoding.name());
         let why = format!("line {line} is not {encoding} text; save the file as UTF-8");
         Err(io::Error::new(io::ErrorKind::InvalidData, why))
+    }
+}
+
+/// The first few of `items`, and how many more there are.
+pub fn listed(items: impl IntoIterator<Item: Display>) -> String {
+    const MAX_SHOWN: usize = 10;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(MAX_SHOWN).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 

@@ -6,7 +6,7 @@ use super::error::Place;
 use super::tree::{Node, Table, Value};
 
 /// Has no `Debug`: an upstream's URL may hold a password.
-#[derive(Clone, Default, clap::Args)]
+#[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Settings", about = None, long_about = None)]
 pub struct Flags {
     /// Configuration file [default: /etc/firsthop/config.toml and config.d/*.toml beside it]

@@ -137,18 +137,16 @@ fn pick<T: Default>(list: Option<Vec<Named<T>>>, name: Option<&str>) -> Option<T
 impl Server {
     fn of(cluster: &Cluster) -> Result<Self, String> {
         let url = UrlParts::of(&cluster.server);
-        let tls = match url.scheme.map(str::to_ascii_lowercase).as_deref() {
-            Some("https") | None => true,
-            Some("http") => false,
-            Some(_) => return Err("`server` is neither https:// nor http://".into()),
-        };
-        let target = Target::parse(url.authority, Some(if tls { 443 } else { 80 }))
-            .map_err(|why| format!("`server` is not a URL: {why}"))?;
+        if url.scheme.is_some() && !url.is(&["http", "https"]) {
+            return Err("`server` is neither https:// nor http://".into());
+        }
+        let tls = !url.is(&["http"]);
+        let target = url.target("https").map_err(|why| format!("`server` is not a URL: {why}"))?;
         let name = match cluster.tls_server_name.as_deref() {
             None | Some("") => target.host.clone(),
             Some(name) => name.parse().map_err(|why| format!("`tls-server-name`: {why}"))?,
         };
-        let prefix = url.rest.split(['?', '#']).next().unwrap_or("").trim_end_matches('/').into();
+        let prefix = url.path().trim_end_matches('/').into();
         let proxied = cluster.proxy_url.as_ref().is_some_and(|url| !url.is_empty());
         Ok(Self { target, tls, prefix, name, proxied })
     }

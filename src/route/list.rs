@@ -6,7 +6,7 @@ use std::ops::Range;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::{Hosts, Pattern};
-use crate::target::{Host, UrlParts, split_port};
+use crate::target::{Host, UrlParts, split_port, without_login};
 
 /// One word of a list, and what it means or why it means nothing.
 #[derive(Debug)]
@@ -42,7 +42,7 @@ fn meaning(word: &str) -> Result<Meaning, String> {
         host.map(Meaning::Url).map_err(|why| format!("a URL in the list has no usable host: {why}"))
     } else {
         pattern(word).map(Meaning::Pattern).map_err(|why| {
-            let shown = word.rsplit('@').next().unwrap_or(word).escape_debug();
+            let shown = without_login(word).escape_debug();
             let kind = if word.contains('/') { "a network" } else { "a name or an address" };
             format!("`{shown}` is not {kind}: {why}")
         })

@@ -54,6 +54,7 @@ fn latin_1_comment_in_a_crlf_environment_file_hides_no_setting() {
     let variables = b"# B\xfcro\r\nK3S_CONFIG_FILE=/srv/k3s.yaml\r\n";
     let builder = Proxy::builder()
         .without("--no-discovery")
+        .flag("--root", "root")
         .flag("--upstream", "http://127.0.0.1:1")
         .file("root/etc/systemd/system/k3s.service", unit)
         .file("root/etc/systemd/system/k3s.service.env", variables)
