@@ -1,61 +1,58 @@
 //! Default networks that a worker assumes because its disk does not name the real ones. People
 //! move those ranges away from corporate ones, so the API's word displaces them.
 
-use super::scan::Reading;
 use super::trust;
 use crate::node::facts::{Fact, Facts};
+use crate::node::kubeadm;
+use crate::node::reading::Reading;
+use crate::route::Provenance;
 use crate::target::Host;
-
-/// Ends the origin of a guess that may be displaced, in the state file too.
-const MARK: &str = " (provisional)";
-
-/// What names the Service networks in full. Any other ServiceCIDR only adds to them.
-const SERVICE_CIDR: &str = "ServiceCIDR kubernetes";
-const KUBEADM_CONFIG: &str = "ConfigMap kubeadm-config";
 
 /// Puts the guesses among the defaults. They are provisional only where the API is sure to be that
 /// of their own cluster: with one distribution on the host, and with its own credentials.
 pub fn admit(readings: &mut [(&str, Reading)], own_credentials: bool) {
     let installed = readings.iter().filter(|(_, reading)| !reading.is_empty()).count();
-    let mark = if own_credentials && installed == 1 { MARK } else { "" };
     for (_, reading) in readings {
-        for (origin, facts) in std::mem::take(&mut reading.guesses).0 {
-            reading.defaults.add(origin + mark, facts);
+        for (mut from, facts) in std::mem::take(&mut reading.guesses).0 {
+            if let Provenance::Default { provisional, .. } = &mut from {
+                *provisional = own_credentials && installed == 1;
+            }
+            reading.defaults.add(&from, facts);
         }
     }
 }
 
 /// The provisional origins among `known`, with those of their facts that still hold.
-pub fn surviving<'a>(known: impl Iterator<Item = (&'a String, &'a Vec<Fact>)> + Clone) -> Facts {
-    let others = known.clone().filter(|(origin, _)| !is_provisional(origin));
+pub fn surviving<'a>(
+    known: impl Iterator<Item = (&'a Provenance, &'a Vec<Fact>)> + Clone,
+) -> Facts {
+    let others = known.clone().filter(|(origin, _)| !origin.is_provisional());
     let mut left = Facts::default();
-    for (origin, guesses) in known.filter(|(origin, _)| is_provisional(origin)) {
+    for (origin, guesses) in known.filter(|(origin, _)| origin.is_provisional()) {
         let holds = |guess: &&Fact| !is_displaced(origin, guess, others.clone());
         left.add(origin, guesses.iter().filter(holds).cloned());
     }
     left
 }
 
-pub fn is_provisional(origin: &str) -> bool {
-    origin.ends_with(MARK)
-}
-
 /// For what the API no longer gives. It may be a former cluster's, and so displaces nothing.
 pub fn unconfirmed(facts: &Facts) -> Facts {
     let mut marked = Facts::default();
     for (origin, facts) in &facts.0 {
-        let is_witness = [SERVICE_CIDR, KUBEADM_CONFIG].contains(&origin.as_str());
-        let mark = if is_witness { " (unconfirmed)" } else { "" };
-        marked.add(format_args!("{origin}{mark}"), facts.iter().cloned());
+        let from = match origin.defines_services() {
+            true => Provenance::Unconfirmed(origin.clone().into()),
+            false => origin.clone(),
+        };
+        marked.add(&from, facts.iter().cloned());
     }
     marked
 }
 
 /// Takes a network of the same kind and family from the API, and no sign that the guess is in use.
 fn is_displaced<'a>(
-    guessed_by: &str,
+    guessed_by: &Provenance,
     guess: &Fact,
-    known: impl Iterator<Item = (&'a String, &'a Vec<Fact>)> + Clone,
+    known: impl Iterator<Item = (&'a Provenance, &'a Vec<Fact>)> + Clone,
 ) -> bool {
     let (Fact::Pods(guessed) | Fact::Services(guessed)) = guess else { return false };
     let mut known = known.flat_map(|(origin, facts)| facts.iter().map(move |it| (origin, it)));
@@ -65,12 +62,14 @@ fn is_displaced<'a>(
         (_, Fact::Host(Host::Ip(address))) => guessed.contains(address),
         _ => false,
     });
-    let names_services = |origin: &str| {
-        origin == SERVICE_CIDR || (origin == KUBEADM_CONFIG && guessed_by.starts_with("kubeadm"))
+    // A `kubeadm-config` in the cluster of another distribution is only a leftover.
+    let by_kubeadm = matches!(guessed_by, Provenance::Default { distribution, .. } if **distribution == *kubeadm::NAME);
+    let names_services = |origin: &Provenance| {
+        origin.defines_services() && (by_kubeadm || matches!(origin, Provenance::ServiceCidr(_)))
     };
-    let replaces = |(origin, fact): (&String, &Fact)| {
+    let replaces = |(origin, fact): (&Provenance, &Fact)| {
         let real = match (guess, fact) {
-            (Fact::Pods(_), Fact::Pods(net)) if origin.starts_with("Node ") => net,
+            (Fact::Pods(_), Fact::Pods(net)) if matches!(origin, Provenance::Node(_)) => net,
             (Fact::Services(_), Fact::Services(net)) if names_services(origin) => net,
             _ => return false,
         };
@@ -86,7 +85,7 @@ mod tests {
     /// Whether the guesses for pods and for Services outlast the origins in `known`.
     fn outlast(known: &str) -> (bool, bool) {
         let facts: Facts = serde_json::from_str(&format!(
-            r#"{{"rke2 default (provisional)": [{{"pods":"10.42.0.0/16"}}, {{"services":"10.43.0.0/16"}}], {known}}}"#
+            r#"{{"rke2 default networks (provisional)": [{{"pods":"10.42.0.0/16"}}, {{"services":"10.43.0.0/16"}}], {known}}}"#
         ))
         .unwrap();
         let left = surviving(facts.0.iter());

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use crate::node::facts::{Fact, Facts};
 use crate::node::files::Files;
+use crate::route::Provenance;
 use crate::sys::{self, interfaces};
 
 pub fn interfaces() -> io::Result<Facts> {
@@ -20,7 +21,7 @@ pub fn interfaces() -> io::Result<Facts> {
         let attached =
             link.is_segment && link.has_carrier && net.prefix_len() < net.max_prefix_len();
         // Not `Facts::add`, which would search: kube-proxy's IPVS mode adds every Service's address.
-        let known = facts.0.entry(format!("interface {}", link.name)).or_default();
+        let known = facts.0.entry(Provenance::Interface((*link.name).into())).or_default();
         known.push(Fact::Host(crate::target::Host::Ip(net.addr())));
         known.extend(attached.then(|| Fact::Subnet(net.trunc())).filter(|it| !known.contains(it)));
     }
@@ -37,14 +38,14 @@ pub fn names(files: &mut Files) -> Facts {
     if short == "localhost" {
         return facts;
     }
-    facts.add("host name", Fact::host(&name));
+    facts.add(&Provenance::HostName, Fact::host(&name));
     let hosts = files.text("/etc/hosts").unwrap_or_default();
     for line in hosts.lines().filter_map(|line| line.split('#').next()) {
         let names = || line.split_whitespace().skip(1).map(str::to_ascii_lowercase);
         if names().any(|other| other == name) {
             let longer = names().filter(|other| other.split('.').next() == Some(short));
             let longer = longer.filter(|other| *other != name).flat_map(|it| Fact::host(&it));
-            facts.add("host name in /etc/hosts", longer);
+            facts.add(&Provenance::HostAlias, longer);
         }
     }
     facts
@@ -54,10 +55,13 @@ pub fn names(files: &mut Files) -> Facts {
 pub fn pod(files: &mut Files) -> Option<Facts> {
     let mut facts = Facts::default();
     let api = std::env::var("KUBERNETES_SERVICE_HOST").ok()?;
-    facts.add("KUBERNETES_SERVICE_HOST", Fact::host(&api));
+    facts.add(&Provenance::Other("KUBERNETES_SERVICE_HOST".into()), Fact::host(&api));
     let resolver = files.text("/etc/resolv.conf").unwrap_or_default();
     let search = resolver.lines().filter_map(|line| line.strip_prefix("search"));
     let domains = search.flat_map(str::split_whitespace).filter_map(|it| it.strip_prefix("svc."));
-    facts.add("search in /etc/resolv.conf", domains.flat_map(Fact::domain));
+    facts.add(
+        &Provenance::setting("search", "/etc/resolv.conf".as_ref()),
+        domains.flat_map(Fact::domain),
+    );
     Some(facts)
 }

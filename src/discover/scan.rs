@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use super::kube::{Access, Kind};
 use super::state::{self, State};
 use super::{guess, host};
+use crate::node::distribution::Distribution;
 use crate::node::facts::Facts;
 use crate::node::files::{Files, Problem};
-use crate::node::kubeadm;
 use crate::node::kubeconfig::Kubeconfig;
-use crate::node::rancher::Distribution;
+use crate::node::reading::{KubeconfigPath, Reading};
 use crate::sys::inotify::Trail;
 
 #[derive(Clone)]
@@ -37,26 +37,10 @@ pub struct Scan {
     pub trail: Trail,
 }
 
-#[derive(Default)]
-pub struct Reading {
-    pub facts: Facts,
-    /// What holds because no file says otherwise.
-    pub defaults: Facts,
-    /// Defaults that another node's files may have changed. A scan moves them to `defaults`.
-    pub guesses: Facts,
-    pub problems: Vec<Problem>,
-}
-
 pub struct Published {
     pub path: PathBuf,
     pub hash: u64,
     pub state: State<'static>,
-}
-
-impl Reading {
-    pub fn is_empty(&self) -> bool {
-        self.facts.is_empty() && self.defaults.is_empty() && self.guesses.is_empty()
-    }
 }
 
 impl Scanner {
@@ -69,26 +53,15 @@ impl Scanner {
         files.take_problems();
 
         let (mut readings, mut candidates) = (Vec::new(), Vec::new());
+        let mut expects_nodes = self.kubeconfig.is_some();
         for distribution in Distribution::ALL {
-            let mut reading = Reading::default();
-            for installation in distribution.installations(files) {
-                installation.read(files, &mut reading);
-                candidates.extend(installation.kubeconfigs().map(|path| (path, Kind::RANCHER)));
-            }
-            reading.problems = files.take_problems();
-            if reading.is_empty() {
-                // What is unreadable is no sign that the distribution is there.
-                reading.problems.retain(|problem| !problem.denied);
-            }
-            readings.push((distribution.name(), reading));
+            let mut reading = distribution.read(files);
+            let paths = std::mem::take(&mut reading.kubeconfigs);
+            expects_nodes |= !paths.is_empty() && paths.iter().all(|it| it.lists_nodes);
+            let kinds = if distribution.has_kubeadm_config { Kind::ALL } else { Kind::BUILT_IN };
+            candidates.extend(paths.into_iter().map(|path| (path, kinds)));
+            readings.push((distribution.name, reading));
         }
-        let expects_nodes = self.kubeconfig.is_some() || !candidates.is_empty();
-        let reading = kubeadm::read(files);
-        if reading.is_some() {
-            candidates.extend(kubeadm::KUBECONFIGS.map(|path| (path.into(), Kind::ALL)));
-        }
-        let problems = files.take_problems();
-        readings.push(("kubeadm", Reading { problems, ..reading.unwrap_or_default() }));
         guess::admit(&mut readings, self.kubeconfig.is_none());
 
         let access = self.access(files, &candidates);
@@ -108,7 +81,7 @@ impl Scanner {
     fn access(
         &self,
         files: &mut Files,
-        candidates: &[(PathBuf, &'static [Kind])],
+        candidates: &[(KubeconfigPath, &'static [Kind])],
     ) -> Option<Access> {
         let access = |kubeconfig, kinds| Access { kubeconfig, kinds, lists_nodes: true };
         if let Some(path) = &self.kubeconfig {
@@ -116,11 +89,10 @@ impl Scanner {
             return Some(access(kubeconfig, Kind::ALL));
         }
         let mut first = Kubeconfig::of_pod(files).map(|it| access(it, Kind::ALL));
-        for (path, kinds) in candidates {
+        for &(KubeconfigPath { ref path, lists_nodes }, kinds) in candidates {
             if first.as_ref().is_some_and(Access::is_usable) {
                 break;
             }
-            let lists_nodes = path != Path::new(kubeadm::KUBELET_KUBECONFIG);
             let next =
                 Kubeconfig::read(files, path).map(|it| Access { lists_nodes, ..access(it, kinds) });
             if first.is_none() || next.as_ref().is_some_and(Access::is_usable) {

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use super::kube::{Health, Kind, Update};
-use super::scan::{Published, Reading};
+use super::scan::Published;
 use super::{Learned, SourceStatus, guess, trust};
 use crate::node::facts::{Fact, Facts, Knowledge};
 use crate::node::files::Problem;
+use crate::node::reading::Reading;
 use crate::target::Name;
 
 const HOST: &str = "host";
@@ -171,7 +172,7 @@ impl FactStore {
         });
         let known = own.chain(published);
         let guesses = guess::surviving(known.clone());
-        let known = known.filter(|(origin, _)| !guess::is_provisional(origin));
+        let known = known.filter(|(origin, _)| !origin.is_provisional());
         let (learned, warnings) = trust::judge(known.chain(&guesses.0), before);
         let published = self.published.as_ref().map(|it| &it.state);
         let learned = Learned {

@@ -8,24 +8,16 @@ use ipnet::IpNet;
 
 use super::Learned;
 use crate::node::facts::Fact;
-use crate::route::{Action, Hosts, Origin, Pattern, Rule};
+use crate::route::{Action, Hosts, Origin, Pattern, Provenance, Rule};
 use crate::target::{Host, Name};
 
 pub const KUBELET_PORT: u16 = 10250;
-
-/// Generic top-level domains in wide use. Every one of two letters is a country's.
-const PUBLIC_TLDS: &str = "com net org edu gov mil int info biz name pro mobi asia arpa app dev \
-    cloud tech xyz online site store shop blog page run sh top club live link network systems tools \
-    services software digital global group world zone host space website aws azure google microsoft";
-
-/// What countries put between their code and the names that they hand out, as in `co.uk`.
-const PUBLIC_SECOND_LEVELS: &str = "ac co com edu go gob gouv gov govt ltd mil ne net or org plc";
 
 /// Gives what follows from each origin's facts, and a warning for each fact that it refuses.
 ///
 /// Rules that `before` has are shared with it: both are in use for a while, and may be many.
 pub fn judge<'a>(
-    origins: impl Iterator<Item = (&'a String, &'a Vec<Fact>)>,
+    origins: impl Iterator<Item = (&'a Provenance, &'a Vec<Fact>)>,
     before: &Learned,
 ) -> (Learned, Vec<String>) {
     let mut learned = Learned { kubelet_ports: vec![KUBELET_PORT], ..Learned::default() };
@@ -49,7 +41,7 @@ pub fn judge<'a>(
         let first = learned.rules.len();
         learn(&mut learned, origin, &trusted);
         let new = &mut learned.rules[first..];
-        if let Some(same) = earlier.get(origin.as_str()).filter(|&&old| old == new) {
+        if let Some(same) = earlier.get(origin).filter(|&&old| old == new) {
             new.clone_from_slice(same);
         }
     }
@@ -76,7 +68,7 @@ pub(super) fn objection(fact: &Fact) -> Option<String> {
     }
 }
 
-fn learn(learned: &mut Learned, origin: &str, facts: &[&Fact]) {
+fn learn(learned: &mut Learned, provenance: &Provenance, facts: &[&Fact]) {
     let own_port = facts.iter().find_map(|fact| match fact {
         Fact::KubeletPort(port) if *port != KUBELET_PORT => Some(*port),
         _ => None,
@@ -86,8 +78,7 @@ fn learn(learned: &mut Learned, origin: &str, facts: &[&Fact]) {
     let kubelet = &kubelet[..1 + usize::from(own_port.is_some())];
     let any: &[_] = &[None];
 
-    let own_name = origin.strip_prefix("Node ");
-    let discovered = Origin::Discovered(origin.into());
+    let discovered = Origin::Discovered(provenance.clone().into());
     for &fact in facts {
         let (hosts, ports) = match fact {
             Fact::Host(Host::Ip(ip)) | Fact::InternalIp(ip) if is_this_host(*ip) => continue,
@@ -101,8 +92,9 @@ fn learn(learned: &mut Learned, origin: &str, facts: &[&Fact]) {
             Fact::NodeName(name) => (Hosts::Exact(name.clone()), kubelet),
             Fact::KubeletPort(_) => continue,
         };
-        let origin = match fact {
-            Fact::Subnet(_) => Origin::Attached(origin.trim_start_matches("interface ").into()),
+        let origin = match (fact, provenance) {
+            (Fact::Subnet(_), Provenance::Interface(name)) => Origin::Attached((**name).into()),
+            (Fact::Subnet(_), other) => Origin::Attached(other.to_string().into()),
             _ => discovered.clone(),
         };
         learned.rules.extend(ports.iter().map(|&port| {
@@ -114,7 +106,8 @@ fn learn(learned: &mut Learned, origin: &str, facts: &[&Fact]) {
             Fact::NodeName(name) => {
                 let addresses = node_addresses(facts);
                 // Any Node can list another's name among its addresses, but only one can bear it.
-                let bears_it = own_name == Some(name.as_str());
+                let bears_it =
+                    matches!(provenance, Provenance::Node(own) if **own == *name.as_str());
                 if !addresses.is_empty() && (bears_it || !learned.nodes.contains_key(name)) {
                     learned.nodes.insert(name.clone(), addresses);
                 }
@@ -142,15 +135,11 @@ fn is_this_host(address: IpAddr) -> bool {
     address.is_loopback() || address.is_unspecified()
 }
 
+/// By the Public Suffix List. That takes any unlisted last label, such as `local`, for a suffix
+/// too, but nobody else has names under those.
 fn is_public_suffix(name: &Name) -> bool {
-    let among = |list: &str, label| list.split(' ').any(|known| known == label);
-    let is_country =
-        |label: &str| label.len() == 2 && label.bytes().all(|b| b.is_ascii_lowercase());
-    match name.as_str().split('.').collect::<Vec<_>>()[..] {
-        [top] => is_country(top) || top.starts_with("xn--") || among(PUBLIC_TLDS, top),
-        [second, top] => is_country(top) && among(PUBLIC_SECOND_LEVELS, second),
-        _ => false,
-    }
+    let name = name.as_str().as_bytes();
+    psl::suffix(name).is_some_and(|suffix| suffix.is_known() && suffix.as_bytes() == name)
 }
 
 #[cfg(test)]
@@ -160,7 +149,7 @@ mod tests {
     fn rules(facts: &str) -> (Vec<String>, usize) {
         let facts: Vec<Fact> = serde_json::from_str(facts).unwrap();
         let (learned, warnings) =
-            judge([(&"test".to_owned(), &facts)].into_iter(), &Learned::default());
+            judge([(&"test".into(), &facts)].into_iter(), &Learned::default());
         (learned.rules.iter().map(|rule| rule.pattern.to_string()).collect(), warnings.len())
     }
 
@@ -188,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_name_leads_to_the_node_that_bears_it() {
-        let nodes: std::collections::BTreeMap<String, Vec<Fact>> = serde_json::from_str(
+        let nodes: std::collections::BTreeMap<Provenance, Vec<Fact>> = serde_json::from_str(
             r#"{"Node a": [{"node_name":"a"},{"node_name":"m"},{"internal_ip":"10.0.0.1"}],
                 "Node m": [{"node_name":"m"},{"internal_ip":"10.0.0.2"}],
                 "Node z": [{"node_name":"z"},{"node_name":"m"},{"internal_ip":"10.0.0.3"}]}"#,

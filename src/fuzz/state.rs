@@ -59,9 +59,9 @@ fn cluster(bytes: &[u8]) {
 fn api_object(kind: Kind, bytes: &[u8]) {
     let Ok(object) = serde_json::from_slice::<Object>(bytes) else { return };
     let (origin, mut facts) = (kind.origin(&object), Facts::default());
-    assert_one_line(&origin);
+    assert_one_line(&origin.to_string());
     let server = Host::Ip(Ipv4Addr::LOCALHOST.into());
-    facts.add(origin, kind.facts(object, &server).unwrap_or_default());
+    facts.add(&origin.to_string().into(), kind.facts(object, &server).unwrap_or_default());
     let sources = Knowledge::from([(kind.source().to_owned(), facts)]);
     let stored = serde_json::to_vec(&State::new(&sources, true, Vec::new())).expect("it is JSON");
     assert_eq!(*State::parse(&stored).expect("what was stored can be read").sources, sources);

@@ -1,7 +1,6 @@
 //! What the sources say, before it is judged. This is also the stored form.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -9,15 +8,15 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::files::Files;
-use crate::route::list;
+use crate::route::{Provenance, list};
 use crate::target::{Host, Name, UrlParts, split_port};
 
 /// Facts by source, such as `k3s` or `Nodes`.
 pub type Knowledge = BTreeMap<String, Facts>;
 
-/// One source's facts by origin, such as `Node worker-1`.
+/// One source's facts by provenance, such as `Node worker-1`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Facts(pub BTreeMap<String, Vec<Fact>>);
+pub struct Facts(pub BTreeMap<Provenance, Vec<Fact>>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,11 +29,11 @@ pub enum Fact {
     Services(
         #[serde(serialize_with = "as_text::serialize", deserialize_with = "stored_network")] IpNet,
     ),
-    /// A subnet of the interface that the origin names.
+    /// A subnet of the interface that the provenance names.
     Subnet(
         #[serde(serialize_with = "as_text::serialize", deserialize_with = "stored_network")] IpNet,
     ),
-    // The rest describe a Node, and are read together with the others of their origin.
+    // The rest describe a Node, and are read together with the others of their provenance.
     NodeName(#[serde(with = "as_text")] Name),
     InternalIp(#[serde(deserialize_with = "stored_address")] IpAddr),
     ExternalIp(#[serde(deserialize_with = "stored_address")] IpAddr),
@@ -65,9 +64,9 @@ impl Fact {
 }
 
 impl Facts {
-    pub fn add(&mut self, origin: impl Display, facts: impl IntoIterator<Item = Fact>) {
+    pub fn add(&mut self, from: &Provenance, facts: impl IntoIterator<Item = Fact>) {
         for fact in facts {
-            let known = self.0.entry(origin.to_string()).or_default();
+            let known = self.0.entry(from.clone()).or_default();
             if !known.contains(&fact) {
                 known.push(fact);
             }
@@ -79,14 +78,14 @@ impl Facts {
         let Setting { key, list, file } = setting;
         for value in values(list) {
             match read(value) {
-                Ok(fact) => self.add(format_args!("{key} in {}", file.display()), [fact]),
+                Ok(fact) => self.add(&Provenance::setting(key, file), [fact]),
                 Err(expected) => files.complain(file, format_args!("{key} is not {expected}")),
             }
         }
     }
 
     pub fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|(origin, facts)| self.add(origin, facts));
+        other.0.into_iter().for_each(|(from, facts)| self.add(&from, facts));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Fact> {

@@ -6,14 +6,16 @@ use serde::Deserialize;
 
 use super::facts::{self, Fact, Reader, Setting};
 use super::files::{self, Files};
+use super::reading::{KubeconfigPath, Reading};
 use super::{flags, kubelet, static_pod};
-use crate::discover::scan::Reading;
+use crate::route::Provenance;
+
+pub const NAME: &str = "kubeadm";
 
 /// The kubelet's own credentials may read `kubeadm-config`, but not list Nodes.
-pub const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
-pub const KUBECONFIGS: [&str; 3] =
+const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+const KUBECONFIGS: [&str; 3] =
     ["/etc/kubernetes/admin.conf", "/etc/kubernetes/controller-manager.conf", KUBELET_KUBECONFIG];
-
 const MANIFESTS: [&str; 2] = [static_pod::API_SERVER, static_pod::CONTROLLER_MANAGER];
 
 #[derive(Default, Deserialize)]
@@ -31,10 +33,11 @@ struct Networking {
     dns_domain: String,
 }
 
-/// `None` if kubeadm has not set this host up.
-pub fn read(files: &mut Files) -> Option<Reading> {
-    MANIFESTS.iter().chain(&KUBECONFIGS).find(|path| files.exists(path))?;
+pub fn read(files: &mut Files) -> Reading {
     let mut reading = Reading::default();
+    if !MANIFESTS.iter().chain(&KUBECONFIGS).any(|path| files.exists(path)) {
+        return reading;
+    }
     for file in MANIFESTS.map(Path::new) {
         for container in static_pod::containers(files, file) {
             for (key, value) in flags::parse(&container.words()) {
@@ -51,8 +54,12 @@ pub fn read(files: &mut Files) -> Option<Reading> {
     }
     kubelet::read(files, Path::new("/var/lib/kubelet/config.yaml"), &mut reading.facts);
     let services = kubelet::default_services(&reading.facts, "10.96.0.0/12");
-    reading.guesses.add("kubeadm default serviceSubnet", services);
-    Some(reading)
+    reading.guesses.add(&Provenance::default_of(NAME, "serviceSubnet"), services);
+    for path in KUBECONFIGS {
+        let lists_nodes = path != KUBELET_KUBECONFIG;
+        reading.kubeconfigs.push(KubeconfigPath { path: path.into(), lists_nodes });
+    }
+    reading
 }
 
 /// What the `ClusterConfiguration` in the `kubeadm-config` ConfigMap says.

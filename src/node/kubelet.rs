@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::facts::{Fact, Facts, Setting};
 use super::files::Files;
+use crate::route::Provenance;
 use crate::target::Host;
 
 const DNS: &str = "clusterDNS";
@@ -42,7 +43,10 @@ pub fn default_services(facts: &Facts, default: &str) -> Option<Fact> {
 /// and says nothing.
 pub fn dns_lies_in(facts: &Facts, network: &str) -> Option<bool> {
     let network: IpNet = network.parse().ok()?;
-    let servers = facts.0.iter().filter(|(origin, _)| origin.starts_with(DNS));
+    let servers = facts
+        .0
+        .iter()
+        .filter(|(from, _)| matches!(from, Provenance::Setting { key, .. } if **key == *DNS));
     let verdicts = servers.flat_map(|(_, servers)| servers).filter_map(|server| match server {
         Fact::Host(Host::Ip(IpAddr::V4(ip))) if ip.is_link_local() => None,
         Fact::Host(Host::Ip(IpAddr::V6(ip))) if ip.is_unicast_link_local() => None,

@@ -2,9 +2,11 @@
 
 mod index;
 pub mod list;
+mod provenance;
 mod rule;
 mod table;
 
+pub use provenance::Provenance;
 pub use rule::{Action, Hosts, Origin, Pattern, Rule};
 pub use table::{Client, Decision, METADATA, Refusal, Table, Way};
 

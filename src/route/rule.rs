@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::provenance::Provenance;
 use crate::target::{Host, Name};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +54,7 @@ pub enum Origin {
     /// A flag or an environment variable.
     Setting(Arc<str>),
     /// What discovery read it from, such as `Node worker-1`.
-    Discovered(Arc<str>),
+    Discovered(Arc<Provenance>),
     /// The interface that has this subnet. Only a guess, so any `never_bypass` beats it.
     Attached(Arc<str>),
     BuiltIn,
@@ -110,7 +111,8 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path, line) => write!(f, "{}:{line}", path.display()),
-            Self::Setting(name) | Self::Discovered(name) => f.write_str(name),
+            Self::Setting(name) => f.write_str(name),
+            Self::Discovered(provenance) => provenance.fmt(f),
             Self::Attached(interface) => write!(f, "interface {interface}"),
             Self::BuiltIn => f.write_str("built-in"),
         }

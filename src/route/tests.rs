@@ -80,7 +80,7 @@ fn built_in_rules_cover_the_host_and_the_cluster() {
 fn never_bypass_beats_an_attached_subnet_but_not_a_cluster_network() {
     let all = [
         rules("10.0.0.0/8", Action::Upstream, &user()),
-        rules("10.42.0.0/16", Action::Direct, &Origin::Discovered("k3s".into())),
+        rules("10.42.0.0/16", Action::Direct, &Origin::Discovered(Arc::new("k3s".into()))),
         rules("10.7.0.0/24,10.42.0.0/24", Action::Direct, &Origin::Attached("eth0".into())),
     ];
     let table = Table::new(all.concat(), true);
@@ -153,7 +153,7 @@ fn any_rule() -> impl Strategy<Value = Arc<Rule>> {
             0 => (Action::Block, user()),
             1..10 => (Action::Upstream, user()),
             10..20 => (Action::Direct, user()),
-            _ => (Action::Direct, Origin::Discovered("test".into())),
+            _ => (Action::Direct, Origin::Discovered(Arc::new("test".into()))),
         };
         Arc::new(Rule { pattern, action, origin })
     })

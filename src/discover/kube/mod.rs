@@ -15,6 +15,7 @@ pub use self::objects::Kind;
 pub use self::route::Route;
 use crate::node::facts::{Fact, Facts};
 use crate::node::kubeconfig::Kubeconfig;
+use crate::route::Provenance;
 
 /// Credentials, and what to ask for with them.
 #[derive(Clone, PartialEq, Eq)]
@@ -32,7 +33,7 @@ pub enum Update {
     /// The API lacks an optional kind, or refuses to list it.
     Withheld(Kind),
     /// One object's origin and facts. A deleted one has none.
-    Changed(Kind, String, Vec<Fact>),
+    Changed(Kind, Provenance, Vec<Fact>),
     Health(Kind, Health),
 }
 

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::discover::trust::KUBELET_PORT;
 use crate::node::facts::Fact;
 use crate::node::kubeadm;
+use crate::route::Provenance;
 use crate::target::Host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,7 +117,8 @@ const MAX_ADDRESSES: usize = 256;
 impl Kind {
     /// Nodes come first.
     pub const ALL: &[Self] = &[Self::Nodes, Self::ServiceCidrs, Self::KubeadmConfig];
-    pub const RANCHER: &[Self] = &[Self::Nodes, Self::ServiceCidrs];
+    /// Those that any cluster may have.
+    pub const BUILT_IN: &[Self] = &[Self::Nodes, Self::ServiceCidrs];
 
     pub fn source(self) -> &'static str {
         match self {
@@ -134,12 +136,12 @@ impl Kind {
         }
     }
 
-    pub fn origin(self, object: &Object) -> String {
-        let name = object.metadata.name.escape_default();
+    pub fn origin(self, object: &Object) -> Provenance {
+        let name = object.metadata.name.escape_default().to_string().into();
         match self {
-            Self::Nodes => format!("Node {name}"),
-            Self::ServiceCidrs => format!("ServiceCIDR {name}"),
-            Self::KubeadmConfig => format!("ConfigMap {name}"),
+            Self::Nodes => Provenance::Node(name),
+            Self::ServiceCidrs => Provenance::ServiceCidr(name),
+            Self::KubeadmConfig => Provenance::ConfigMap(name),
         }
     }
 

@@ -66,7 +66,11 @@ impl Route {
         let target = &kubeconfig.server.target;
         let own = goes_direct(kubeconfig, addresses).then(|| {
             let (pattern, action) = (Hosts::from(target.host.clone()).into(), Action::Direct);
-            Arc::new(Rule { pattern, action, origin: Origin::Discovered("kubeconfig".into()) })
+            Arc::new(Rule {
+                pattern,
+                action,
+                origin: Origin::Discovered(Arc::new("kubeconfig".into())),
+            })
         });
         // A large cluster's table is not worth building for one decision.
         let learned = self.learned.borrow().clone();
@@ -86,7 +90,7 @@ pub fn server_facts(kubeconfig: &Kubeconfig, addresses: &[IpAddr]) -> Facts {
 fn facts(kubeconfig: &Kubeconfig, direct: bool) -> Facts {
     let mut facts = Facts::default();
     let host = direct.then(|| Fact::Host(kubeconfig.server.target.host.clone()));
-    facts.add(format_args!("server in {}", kubeconfig.file.display()), host);
+    facts.add(&crate::route::Provenance::setting("server", &kubeconfig.file), host);
     facts
 }
 

@@ -10,17 +10,20 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+pub use self::Flavor as Distribution;
 pub use self::settings::Settings;
+use self::settings::variable_name;
 use super::facts::{self, Fact, Facts, Reader, Setting};
 use super::files::Files;
+use super::reading::{KubeconfigPath, Reading};
 use super::service::{Manager, Service};
 use super::{flags, kubelet};
-use crate::discover::scan::Reading;
+use crate::route::Provenance;
 
 pub const SERVER_ONLY: [&str; 3] = ["cluster-cidr", "service-cidr", "cluster-domain"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Distribution {
+pub enum Flavor {
     K3s,
     Rke2,
 }
@@ -33,7 +36,7 @@ pub enum Role {
 
 /// One server or agent on this host.
 pub struct Installation {
-    pub distribution: Distribution,
+    pub distribution: Flavor,
     pub role: Role,
     /// `None` when something other than a service manager starts it.
     pub service: Option<Service>,
@@ -57,7 +60,16 @@ struct Balancer {
     addresses: Option<Vec<String>>,
 }
 
-impl Distribution {
+/// What all of this host's servers and agents of one flavor say.
+pub fn read(flavor: Flavor, files: &mut Files) -> Reading {
+    let mut reading = Reading::default();
+    for installation in flavor.installations(files) {
+        installation.read(files, &mut reading);
+    }
+    reading
+}
+
+impl Flavor {
     pub const ALL: [Self; 2] = [Self::K3s, Self::Rke2];
 
     pub fn name(self) -> &'static str {
@@ -110,7 +122,8 @@ impl Distribution {
             let command = self.arguments(service).first().map(String::as_str);
             command.or(service.name.split('-').nth(1)).map(|word| word == "agent")
         });
-        let settings = Settings::read(files, self, service.as_ref());
+        let settings =
+            Settings::read(files, self.name(), service.as_ref().map(|it| (it, self.arguments(it))));
         let mut found = Installation { distribution: self, role: Role::Server, service, settings };
         if is_agent.unwrap_or_else(|| found.looks_like_agent(files)) {
             found.role = Role::Agent;
@@ -136,10 +149,6 @@ impl Distribution {
     fn is_usual_name(self, service: &Service) -> bool {
         matches!(service.name.strip_prefix(self.name()), Some("" | "-server" | "-agent"))
     }
-
-    fn variable(self, suffix: &str) -> String {
-        format!("{}_{suffix}", self.name().to_uppercase())
-    }
 }
 
 impl Installation {
@@ -157,7 +166,7 @@ impl Installation {
         [self.data_dir().join("agent/kubeproxy.kubeconfig"), admin.into()]
     }
 
-    pub fn read(&self, files: &mut Files, reading: &mut Reading) {
+    fn read(&self, files: &mut Files, reading: &mut Reading) {
         let mut facts = Facts::default();
         self.read_node(files, &mut facts);
         self.read_servers(files, &mut facts);
@@ -185,6 +194,8 @@ impl Installation {
             Role::Agent => self.assume_defaults(&facts, &mut reading.guesses),
         }
         reading.facts.merge(facts);
+        let kubeconfigs = self.kubeconfigs().map(|path| KubeconfigPath { path, lists_nodes: true });
+        reading.kubeconfigs.extend(kubeconfigs);
     }
 
     fn looks_like_agent(&self, files: &mut Files) -> bool {
@@ -210,7 +221,7 @@ impl Installation {
     }
 
     fn read_servers(&self, files: &mut Files, facts: &mut Facts) {
-        let allowed = self.distribution.variable("AGENT_HTTP_PROXY_ALLOWED");
+        let allowed = variable_name(self.distribution.name(), "AGENT_HTTP_PROXY_ALLOWED");
         let allowed = self.service.as_ref().and_then(|service| service.variable(&allowed));
         if allowed.is_some_and(|variable| flags::is_true(&variable.value)) {
             return;
@@ -249,10 +260,10 @@ impl Installation {
                 continue;
             }
             if !facts.iter().any(|fact| matches!(fact, Fact::Pods(_))) {
-                defaults.add(format_args!("{name} default cluster-cidr"), Fact::pods(pods));
+                defaults.add(&Provenance::default_of(name, "cluster-cidr"), Fact::pods(pods));
             }
             let services = kubelet::default_services(facts, services);
-            defaults.add(format_args!("{name} default service-cidr"), services);
+            defaults.add(&Provenance::default_of(name, "service-cidr"), services);
         }
     }
 }

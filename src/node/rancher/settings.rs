@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 
-use super::Distribution;
 use super::values::Values;
 use crate::node::facts::Setting;
 use crate::node::files::Files;
@@ -40,19 +39,20 @@ struct Entry {
 struct Pairs(Vec<(String, Values)>);
 
 impl Settings {
-    pub fn read(files: &mut Files, distribution: Distribution, service: Option<&Service>) -> Self {
+    /// `service` comes with its command line from `server` or `agent` on.
+    pub fn read(files: &mut Files, program: &str, service: Option<(&Service, &[String])>) -> Self {
         let mut settings = Self::default();
         let (arguments, flags_file) = match service {
-            Some(service) => (distribution.arguments(service), &*service.command_file),
+            Some((service, arguments)) => (arguments, &*service.command_file),
             None => (&[][..], Path::new("")),
         };
         let flags = flag_entries(arguments, flags_file);
-        let variable = |name| service?.variable(&distribution.variable(name));
+        let variable = |name| service?.0.variable(&variable_name(program, name));
 
         let config = match (variable("CONFIG_FILE"), flags.iter().find(|it| it.key == "config")) {
             (Some(variable), _) => variable.value.clone(),
             (None, Some(flag)) => flag.value.clone(),
-            (None, None) => format!("/etc/rancher/{}/config.yaml", distribution.name()),
+            (None, None) => format!("/etc/rancher/{program}/config.yaml"),
         };
         settings.read_config(files, &config);
         settings.entries.extend(flags);
@@ -106,6 +106,11 @@ impl Settings {
             }
         }
     }
+}
+
+/// Such as `K3S_URL`.
+pub fn variable_name(program: &str, suffix: &str) -> String {
+    format!("{}_{suffix}", program.to_uppercase())
 }
 
 fn flag_entries(words: &[impl AsRef<str>], file: &Path) -> Vec<Entry> {

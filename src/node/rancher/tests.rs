@@ -1,6 +1,6 @@
 use super::*;
-use crate::discover::trust;
 use crate::node::files::tree;
+use crate::route::{Hosts, Pattern};
 
 const CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 const UNIT: &str = "/etc/systemd/system/k3s.service";
@@ -8,17 +8,16 @@ const UNIT: &str = "/etc/systemd/system/k3s.service";
 /// The patterns that go direct, in order.
 fn direct(files: &[(&str, &str)]) -> String {
     let (_root, mut files) = tree(files);
-    let mut reading = Reading::default();
-    for distribution in Distribution::ALL {
-        for installation in distribution.installations(&mut files) {
-            installation.read(&mut files, &mut reading);
-        }
-    }
+    let readings = Flavor::ALL.map(|flavor| read(flavor, &mut files));
     assert_eq!(files.take_problems(), []);
-    reading.defaults.merge(reading.guesses);
-    let (learned, _) =
-        trust::judge(reading.facts.0.iter().chain(&reading.defaults.0), &Default::default());
-    let mut patterns: Vec<_> = learned.rules.iter().map(|it| it.pattern.to_string()).collect();
+    let facts = readings.iter().flat_map(|it| [&it.facts, &it.defaults, &it.guesses]);
+    let pattern = |fact: &Fact| match fact {
+        Fact::Host(host) => Pattern::from(Hosts::from(host.clone())).to_string(),
+        Fact::Domain(name) => name.to_string(),
+        Fact::Pods(net) | Fact::Services(net) => net.to_string(),
+        other => panic!("no file gives {other:?}"),
+    };
+    let mut patterns: Vec<_> = facts.flat_map(Facts::iter).map(pattern).collect();
     patterns.sort();
     patterns.join(" ")
 }
@@ -171,7 +170,7 @@ fn a_unit_that_hides_its_command_still_counts_and_gets_one_warning() {
     assert_eq!(direct(&[("/etc/systemd/system/k3s-backup.service", unit)]), "");
 
     let (_root, mut files) = tree(&[("/etc/systemd/system/k3s-agent.service", unit)]);
-    let found = Distribution::K3s.installations(&mut files);
+    let found = Flavor::K3s.installations(&mut files);
     assert_eq!(found.iter().map(|it| it.role).collect::<Vec<_>>(), [Role::Agent]);
     let problems = files.take_problems();
     assert!(
