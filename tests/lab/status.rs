@@ -37,7 +37,7 @@ fn metrics_pass_promtool_and_match_the_alerts_and_the_manual() {
         .collect();
     let (rules, manual) = (
         include_str!("../../packaging/prometheus/alerts.yaml"),
-        include_str!("../../docs/monitoring.md"),
+        include_str!("../../docs/reference.md"),
     );
     for name in names(rules).chain(names(manual)) {
         assert!(served.contains(&name), "{name} is not served:\n{metrics}");
