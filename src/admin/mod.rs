@@ -26,14 +26,14 @@ use self::status::ListenerStatus;
 pub use self::status::Status;
 use crate::discover::{Discovery, SourceStatus};
 use crate::gateway::{Gateway, Question};
-use crate::inbound::Service;
+use crate::inbound::Inbound;
 
 const MAX_CONNECTIONS: usize = 64;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the endpoint answers from. It lasts across reloads.
 pub struct Endpoint {
-    pub service: Arc<Service>,
+    pub service: Arc<Inbound>,
     started: Instant,
     start_time: SystemTime,
     view: Mutex<View>,
@@ -53,7 +53,7 @@ pub struct View {
 }
 
 impl Endpoint {
-    pub fn new(service: Arc<Service>) -> Arc<Self> {
+    pub fn new(service: Arc<Inbound>) -> Arc<Self> {
         Arc::new(Self {
             service,
             started: Instant::now(),

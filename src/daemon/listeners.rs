@@ -16,7 +16,7 @@ use super::Error;
 use crate::admin::Endpoint;
 use crate::config::{Admin, Config, Listen};
 use crate::gateway::Own;
-use crate::inbound::Mode;
+use crate::inbound::{self, Mode};
 use crate::{net, sys};
 
 /// The kernel cuts this down to `net.core.somaxconn`.
@@ -152,7 +152,12 @@ impl Listeners {
     pub fn serve(&self, endpoint: &Arc<Endpoint>) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
         for (spare, _, mode) in &self.sockets {
-            tasks.spawn(endpoint.service.clone().accept(spare.socket.clone(), spare.local, *mode));
+            tasks.spawn(inbound::accept(
+                endpoint.service.clone(),
+                spare.socket.clone(),
+                spare.local,
+                *mode,
+            ));
         }
         let endpoint = endpoint.clone();
         match self.admin.clone() {

@@ -22,7 +22,7 @@ pub use crate::command::Error;
 use crate::config::{self, Config, Listen, User};
 use crate::discover::Discovery;
 use crate::gateway::{Connector, Gateway};
-use crate::inbound::{Access, Service, Snapshot};
+use crate::inbound::{ClientPolicy, Inbound, Snapshot};
 use crate::net::Resolver;
 use crate::net::tls::Acceptor;
 use crate::route::Origin;
@@ -33,7 +33,7 @@ use crate::telemetry::Tally;
 const MAX_THREADS: usize = 4;
 
 pub struct Daemon {
-    pub service: Arc<Service>,
+    pub service: Arc<Inbound>,
     endpoint: Arc<Endpoint>,
     config: Arc<Config>,
     listeners: Listeners,
@@ -94,7 +94,7 @@ impl Daemon {
         let discovery = Arc::new(Discovery::start(&config, connector.connect()));
         let snapshot = snapshot(&config, &listeners, &resolver, &discovery, None)?;
         connector.set(snapshot.gateway.clone());
-        let service = Service::new(snapshot, descriptors)?;
+        let service = Inbound::new(snapshot, descriptors)?;
         let (endpoint, accepting) = (Endpoint::new(service.clone()), JoinSet::new());
         let mut daemon = Self {
             service,
@@ -177,7 +177,10 @@ fn snapshot(
     validate::refuse_own_upstream(config, &own.listeners, resolver)?;
     Ok(Snapshot {
         tls: Acceptor::new(config, &proxies, old_tls).map_err(config::Error::new)?,
-        access: Access::new(config, listeners.all().map(|(listen, _)| listen.clone()).collect())?,
+        policy: ClientPolicy::new(
+            config,
+            listeners.all().map(|(listen, _)| listen.clone()).collect(),
+        )?,
         gateway: Arc::new(Gateway::new(
             config.clone(),
             resolver.clone(),

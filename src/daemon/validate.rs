@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::config::{Admin, Config, Error};
 use crate::discover::Learned;
 use crate::gateway::Gateway;
-use crate::inbound::Access;
+use crate::inbound::ClientPolicy;
 use crate::net::tls::Acceptor;
 use crate::net::{self, Resolver};
 use crate::target::Host;
@@ -16,7 +16,7 @@ pub fn validate(config: &Arc<Config>) -> Result<(), Error> {
     refuse_shared_address(config)?;
     refuse_own_upstream(config, &config.addresses(), &Resolver::new(config))?;
     Acceptor::new(config, &[], None).map_err(Error::new)?;
-    Access::new(config, Vec::new())?;
+    ClientPolicy::new(config, Vec::new())?;
     Gateway::detached(config, Learned::default()).map(drop)
 }
 

@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ::http::Uri;
 
 use super::{assert_canonical, assert_one_line};
-use crate::inbound::claim::{Claim, redirected_target};
-use crate::inbound::head::{Head, Kind};
+use crate::inbound::head::{Head, Kind, redirected_target};
+use crate::inbound::sniff::SniffedHost;
 use crate::net::http::Framing;
 use crate::target::Host;
 use crate::upstream::reply::Reply;
@@ -19,7 +19,7 @@ pub fn http(bytes: &[u8]) {
     let dialled = SocketAddr::from((Ipv4Addr::LOCALHOST, 80));
     request(bytes, cut, None);
     request(bytes, cut, Some(dialled));
-    claim(bytes, cut, dialled);
+    sniff(bytes, cut, dialled);
     reply(bytes, cut);
     chunked(bytes, cut);
 }
@@ -44,7 +44,7 @@ fn request(bytes: &[u8], cut: usize, original: Option<SocketAddr>) {
 
     // The rules judge the host that hyper will name.
     if matches!(head.kind, Kind::Plain(_)) && original.is_none() {
-        let bytes = head.respelt.as_deref().unwrap_or(bytes);
+        let bytes = head.escaped_head.as_deref().unwrap_or(bytes);
         let uri = bytes.split(|&byte| byte == b' ').nth(1).and_then(|it| Uri::try_from(it).ok());
         let uri = uri.expect("hyper takes the URI");
         assert_eq!(uri.host().map(str::parse::<Host>), Some(Ok(head.target.host)));
@@ -52,12 +52,15 @@ fn request(bytes: &[u8], cut: usize, original: Option<SocketAddr>) {
     }
 }
 
-fn claim(bytes: &[u8], cut: usize, dialled: SocketAddr) {
-    let whole = Claim::parse(bytes, VIA);
-    if let Some(early) = Claim::parse(&bytes[..cut.min(bytes.len())], VIA) {
+fn sniff(bytes: &[u8], cut: usize, dialled: SocketAddr) {
+    let whole = SniffedHost::parse(bytes, VIA);
+    if let Some(early) = SniffedHost::parse(&bytes[..cut.min(bytes.len())], VIA) {
         assert_eq!(Some(early), whole);
     }
-    assert_canonical(&redirected_target(whole.as_ref().and_then(Claim::name).cloned(), dialled));
+    assert_canonical(&redirected_target(
+        whole.as_ref().and_then(SniffedHost::name).cloned(),
+        dialled,
+    ));
 }
 
 fn reply(bytes: &[u8], cut: usize) {

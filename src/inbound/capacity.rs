@@ -4,14 +4,13 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Service;
 use crate::config::Limits;
 use crate::failure::{Cause, Failure};
 
-/// Clients past a limit are told so, but only this many at a time. The rest are reset.
+/// Clients over a limit are told so, but only this many at a time. The rest are reset.
 const MAX_REFUSED: usize = 256;
 
 pub struct Capacity {
@@ -30,9 +29,9 @@ struct Counts {
 
 /// One connection's place in the counts, until it is dropped.
 pub(super) struct ConnectionPermit {
-    service: Arc<Service>,
+    capacity: Arc<Capacity>,
     client: IpAddr,
-    past: Option<Limit>,
+    exceeded: Option<Limit>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +48,7 @@ impl Capacity {
     }
 
     pub fn open(&self) -> usize {
-        self.counts().open
+        self.counts.lock().open
     }
 
     /// How many connections may be open.
@@ -63,25 +62,21 @@ impl Capacity {
             self.emptied.notified().await;
         }
     }
-
-    fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.counts.lock()
-    }
 }
 
 impl ConnectionPermit {
-    pub fn take(service: &Arc<Service>, client: IpAddr) -> Option<Self> {
-        let limits = service.snapshot.load().gateway.config.limits;
-        let mut counts = service.capacity.counts();
-        let past = if counts.open >= limits.connections {
+    /// Gives `None` if the connection is over a limit and too many others are being told so.
+    pub fn take(capacity: &Arc<Capacity>, limits: &Limits, client: IpAddr) -> Option<Self> {
+        let mut counts = capacity.counts.lock();
+        let exceeded = if counts.open >= limits.connections {
             Some(Limit::Connections)
-        } else if counts.open >= service.capacity.by_descriptors {
+        } else if counts.open >= capacity.by_descriptors {
             Some(Limit::Descriptors)
         } else {
             let own = counts.by_client.get(&client).copied().unwrap_or(0);
             (own >= limits.connections_per_client).then_some(Limit::PerClient)
         };
-        match past {
+        match exceeded {
             Some(_) if counts.refused >= MAX_REFUSED => return None,
             Some(_) => counts.refused += 1,
             None => {
@@ -89,15 +84,12 @@ impl ConnectionPermit {
                 *counts.by_client.entry(client).or_default() += 1;
             }
         }
-        Some(Self { service: service.clone(), client, past })
+        Some(Self { capacity: capacity.clone(), client, exceeded })
     }
 
-    pub fn service(&self) -> &Service {
-        &self.service
-    }
-
+    /// Fails if the connection is over a limit, and was accepted only to be told so.
     pub fn check(&self) -> Result<(), Failure> {
-        let why = match self.past {
+        let why = match self.exceeded {
             None => return Ok(()),
             Some(Limit::Connections) => "too many connections are open (limits.connections)",
             Some(Limit::PerClient) => {
@@ -113,9 +105,9 @@ impl ConnectionPermit {
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let capacity = &self.service.capacity;
-        let mut counts = capacity.counts();
-        if self.past.is_some() {
+        let capacity = &self.capacity;
+        let mut counts = capacity.counts.lock();
+        if self.exceeded.is_some() {
             counts.refused -= 1;
             return;
         }

@@ -1,9 +1,12 @@
 //! Forwards one plain request and its response, with hyper on both sides.
+//!
+//! Fields keep their case and order, except that repeated fields are brought together. Hop-by-hop
+//! fields are dropped, `Host` comes from the absolute URI, and `Via` is added. Bodies stream.
+//! `Expect: 100-continue` and `Upgrade` are relayed; other 1xx answers are not.
 
 use std::cell::Cell;
 use std::error::Error as _;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::uri::{Authority, Scheme};
@@ -16,13 +19,14 @@ use hyper_util::rt::TokioIo;
 
 use super::head::Plain;
 use super::one_request::OneRequest;
-use super::{Peer, tunnel};
+use super::shared::Peer;
+use super::tunnel;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Gateway, Requester};
+use crate::net::http::{IdlePool, Lease, LeasedResponse, Request};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
 use crate::telemetry::{Record, Trail};
-use crate::upstream::{Answer, IdlePool, Lease, Request};
 
 /// Fields about one connection only (RFC 9110, 7.6.1). `Transfer-Encoding` is one too, but hyper
 /// decodes it and codes it afresh.
@@ -38,7 +42,7 @@ const HOP_BY_HOP: [&str; 8] = [
 ];
 
 /// A request whose vetted head, of this `length`, is next in the client's stream.
-pub struct Job<'a> {
+pub struct Exchange<'a> {
     pub peer: &'a Peer<'a>,
     pub gateway: &'a Gateway,
     pub requester: Requester<'a>,
@@ -67,19 +71,19 @@ struct Answered {
     upgrade: Option<OnUpgrade>,
 }
 
-impl Job<'_> {
+impl Exchange<'_> {
     pub async fn run(self, stream: &mut Stream, record: &mut Record) -> Forwarded {
         let socket = stream.socket().clone();
         let mut client = OneRequest::new(stream, self.length, self.plain.body, &mut record.carried);
         let mut answered = None;
         // hyper calls this once, as the client's stream ends after one request.
         let results = Cell::new(Some((&mut record.trail, &mut answered)));
-        let (job, watched) = (&self, &socket);
+        let (exchange, watched) = (&self, &socket);
         let service = service_fn(move |request| {
             let results = results.take();
             async move {
                 let (trail, answered) = results.ok_or_else(tunnel::gone)?;
-                job.answer(request, watched, trail, answered).await
+                exchange.answer(request, watched, trail, answered).await
             }
         });
         let connection = self.builder().serve_connection(TokioIo::new(&mut client), service);
@@ -129,7 +133,7 @@ impl Job<'_> {
         answered: &mut Option<Answered>,
     ) -> Result<Response<Incoming>, Failure> {
         let (request, may_upgrade) = self.outgoing(request)?;
-        let Answer { mut response, lease } = tokio::select! {
+        let LeasedResponse { mut response, lease } = tokio::select! {
             biased;
             answer = self.gateway.send(&request, self.requester, trail) => answer?,
             () = client.abandoned() => return Err(tunnel::gone()),
@@ -148,7 +152,7 @@ impl Job<'_> {
         *response.version_mut() = Version::HTTP_11;
         self.pass_on(response.headers_mut(), is_upgrade);
         tidy_codings(response.headers_mut());
-        if !is_upgrade && self.peer.service.is_retiring.load(Relaxed) {
+        if !is_upgrade && self.peer.inbound.is_retiring() {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         *answered = Some(Answered { status, lease, upgrade });
@@ -211,7 +215,7 @@ impl Job<'_> {
         if is_upgrade {
             fields.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
         }
-        fields.append(header::VIA, self.peer.service.via_value.clone());
+        fields.append(header::VIA, self.peer.inbound.via_value.clone());
     }
 }
 

@@ -1,6 +1,8 @@
 //! A request's head, vetted before hyper sees it.
 //!
-//! hyper would refuse some requests without saying why, and quietly repair ambiguous framing.
+//! hyper alone would refuse some requests with a bare 400, and would quietly repair
+//! `Content-Length` beside `Transfer-Encoding`. Reading the head here also keeps a CONNECT out of
+//! hyper altogether.
 
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
@@ -10,13 +12,12 @@ use http::Uri;
 use httparse::Header;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::claim::{host_name, redirected_target};
 use crate::failure::{Cause, Failure};
 use crate::net::http::{Framing, MAX_FIELDS};
-use crate::target::{Target, UrlParts};
+use crate::target::{Host, Name, Target, UrlParts};
 
 /// The longest URI, and the longest field name, that hyper takes.
-const LONGEST_PART: usize = u16::MAX as usize - 1;
+const MAX_PART: usize = u16::MAX as usize - 1;
 const STRAY: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
 
 pub struct Head {
@@ -27,8 +28,8 @@ pub struct Head {
     /// The header lines that a CONNECT on this request's behalf carries.
     pub fields: Vec<u8>,
     pub has_looped: bool,
-    /// What hyper is to read in its place, if it would refuse the URI as it was sent.
-    pub respelt: Option<Vec<u8>>,
+    /// The head with its URI percent-encoded, if hyper would refuse the URI as it was sent.
+    pub escaped_head: Option<Vec<u8>>,
 }
 
 pub enum Kind {
@@ -63,7 +64,7 @@ impl Head {
             Err(why) => return Err(malformed(format_args!("a request that is not HTTP/1: {why}"))),
         };
         let (uri, fields) = (request.path.unwrap_or_default(), &*request.headers);
-        if uri.len() > LONGEST_PART || fields.iter().any(|field| field.name.len() > LONGEST_PART) {
+        if uri.len() > MAX_PART || fields.iter().any(|field| field.name.len() > MAX_PART) {
             return Err(Failure::client(
                 Cause::HeadTooLarge,
                 "sent a URI or field name over 64 KiB",
@@ -72,7 +73,7 @@ impl Head {
         let body = Framing::declared(fields).map_err(malformed)?.unwrap_or(Framing::EMPTY);
         let bad_target = |why| malformed(format_args!("a bad target: {why}"));
 
-        let mut respelt = None;
+        let mut escaped_head = None;
         let (target, kind) = if request.method == Some("CONNECT") && original.is_none() {
             (Target::parse(uri, None).map_err(bad_target)?, Kind::Connect)
         } else {
@@ -86,13 +87,13 @@ impl Head {
                 Some(_) => return Err(malformed("a request for a proxy to a web server's port")),
                 None => {
                     let url = UrlParts::of(uri);
-                    let is_secure = is_secure(url.scheme)?;
+                    let is_secure = is_secure(&url)?;
                     let port = if is_secure { 443 } else { 80 };
                     (Target::parse(url.authority, Some(port)).map_err(bad_target)?, is_secure)
                 }
             };
             if Uri::try_from(uri).is_err() {
-                respelt = Some(respell(&bytes[..length], uri)?);
+                escaped_head = Some(escape_uri(&bytes[..length], uri)?);
             }
             (target, Kind::Plain(Plain { is_secure, body, field_count: fields.len() }))
         };
@@ -103,14 +104,14 @@ impl Head {
             login: named(fields, "proxy-authorization").find_map(basic),
             fields: passed_on(fields, via),
             has_looped: has_looped(fields, via),
-            respelt,
+            escaped_head,
         };
         Ok(Some((head, length)))
     }
 }
 
 /// Escapes the characters that a path or a query must not hold, but that curl sends as typed.
-fn respell(head: &[u8], uri: &str) -> Result<Vec<u8>, Failure> {
+fn escape_uri(head: &[u8], uri: &str) -> Result<Vec<u8>, Failure> {
     let rest = if uri.starts_with('/') { uri } else { UrlParts::of(uri).rest };
     let mut escaped = uri[..uri.len() - rest.len()].to_owned();
     escaped.extend(utf8_percent_encode(rest, STRAY));
@@ -119,15 +120,13 @@ fn respell(head: &[u8], uri: &str) -> Result<Vec<u8>, Failure> {
     Ok([&head[..start], escaped.as_bytes(), &head[start + uri.len()..]].concat())
 }
 
-fn is_secure(scheme: Option<&str>) -> Result<bool, Failure> {
-    let is =
-        |words: [&str; 2]| scheme.is_some_and(|s| words.iter().any(|w| w.eq_ignore_ascii_case(s)));
-    match scheme {
-        _ if is(["http", "ws"]) => Ok(false),
-        _ if is(["https", "wss"]) => Ok(true),
-        Some(_) => Err(malformed("a URI whose scheme is neither http nor https")),
+fn is_secure(url: &UrlParts<'_>) -> Result<bool, Failure> {
+    match url.scheme {
         None => Err(malformed("a request for a web server")
             .and("this is a proxy: send an absolute URI or CONNECT")),
+        _ if url.is(&["http", "ws"]) => Ok(false),
+        _ if url.is(&["https", "wss"]) => Ok(true),
+        _ => Err(malformed("a URI whose scheme is neither http nor https")),
     }
 }
 
@@ -142,11 +141,25 @@ fn passed_on(fields: &[Header<'_>], via: &str) -> Vec<u8> {
     lines
 }
 
+/// What a client asks for that dialled `original`, and perhaps named the server.
+pub fn redirected_target(name: Option<Name>, original: SocketAddr) -> Target {
+    Target { host: name.map_or(Host::Ip(original.ip()), Host::Name), port: original.port() }
+}
+
+/// The name in `Host`. An address there says nothing: the one that was dialled is known.
+pub fn host_name(fields: &[Header<'_>]) -> Option<Name> {
+    let host = str::from_utf8(named(fields, "host").next()?).ok()?;
+    match Target::parse(host, Some(80)).ok()?.host {
+        Host::Name(name) => Some(name),
+        Host::Ip(_) => None,
+    }
+}
+
 pub fn has_looped(fields: &[Header<'_>], via: &str) -> bool {
     named(fields, "via").any(|chain| chain.windows(via.len()).any(|part| part == via.as_bytes()))
 }
 
-pub fn named<'a>(fields: &[Header<'a>], name: &str) -> impl Iterator<Item = &'a [u8]> {
+fn named<'a>(fields: &[Header<'a>], name: &str) -> impl Iterator<Item = &'a [u8]> {
     fields.iter().filter(|field| field.name.eq_ignore_ascii_case(name)).map(|field| field.value)
 }
 

@@ -4,10 +4,11 @@ use std::sync::{Arc, OnceLock};
 
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::forward::{self, Forwarded};
+use super::forward::{Exchange, Forwarded};
 use super::head::{Head, Kind};
+use super::refusal::{self, REFUSAL_TIMEOUT};
+use super::shared::{Peer, Snapshot};
 use super::tunnel::{self, Tunnel};
-use super::{Peer, REFUSAL_TIMEOUT, Snapshot, refusal};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::Requester;
 use crate::net::Stream;
@@ -25,7 +26,7 @@ pub async fn serve(
     let protocol = if peer.original.is_some() { Protocol::Transparent } else { Protocol::Http };
     let private = OnceLock::new();
     loop {
-        let snapshot: Arc<Snapshot> = peer.service.snapshot.load_full();
+        let snapshot: Arc<Snapshot> = peer.inbound.snapshot.load_full();
         let mut record = Record::new(peer.address, protocol);
         let (head, length, client) =
             match read(&mut stream, peer, &snapshot, deadline, &mut record).await {
@@ -52,8 +53,9 @@ pub async fn serve(
             }
             Kind::Plain(plain) => {
                 let (target, private) = (head.target, &private);
-                let job = forward::Job { peer, gateway, requester, target, plain, length, private };
-                Box::pin(job.run(&mut stream, &mut record)).await
+                let exchange =
+                    Exchange { peer, gateway, requester, target, plain, length, private };
+                Box::pin(exchange.run(&mut stream, &mut record)).await
             }
         };
         let is_kept = match forwarded {
@@ -78,7 +80,7 @@ pub async fn serve(
                 || tokio::select! {
                     biased;
                     more = timeout(timeouts.idle, begins(&mut stream)) => more == Ok(true),
-                    _ = peer.service.stopping.wait() => false,
+                    () = peer.inbound.stopped() => false,
                 });
         if !is_asked_again {
             // Between requests nothing is unread, so there is nothing to wait for.
@@ -109,7 +111,7 @@ async fn read(
     record: &mut Record,
 ) -> Result<(Head, usize, Client), Failure> {
     let config = &snapshot.gateway.config;
-    let parse = |bytes: &[u8]| Head::parse(bytes, &peer.service.via, peer.original);
+    let parse = |bytes: &[u8]| Head::parse(bytes, &peer.inbound.via, peer.original);
     let read = match timeout_at(deadline, head::read(stream, config.limits.head_size, parse)).await
     {
         Ok(Ok(head)) => Ok(head),
@@ -142,11 +144,11 @@ async fn read(
     });
     // A redirected client knows of no proxy, so it cannot be asked for a password.
     if peer.original.is_none() {
-        snapshot.access.check_login(login)?;
+        snapshot.policy.check_login(login)?;
     }
-    if let Some(respelt) = head.respelt.take() {
-        stream.consume(std::mem::replace(&mut length, respelt.len()));
-        stream.unread(&respelt);
+    if let Some(escaped_head) = head.escaped_head.take() {
+        stream.consume(std::mem::replace(&mut length, escaped_head.len()));
+        stream.unread(&escaped_head);
     }
     Ok((head, length, client))
 }

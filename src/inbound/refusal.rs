@@ -1,9 +1,13 @@
 //! A failure as an HTTP response.
 
-use super::REFUSAL_TIMEOUT;
+use std::time::Duration;
+
 use crate::failure::{Cause, Failure};
 use crate::net::Stream;
 use crate::telemetry::Record;
+
+/// How long a client that will be refused gets to say what it speaks, and to take its answer.
+pub const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Tells the client, writes the record, and closes the connection.
 pub async fn send(stream: Stream, mut record: Record, failure: Failure) {

@@ -5,8 +5,10 @@ use socks5_server::proto::handshake::{self, Method, password};
 use socks5_server::proto::{self, Address, Command, ProtocolError, Reply};
 use tokio::time::{Instant, timeout_at};
 
+use super::policy::ClientPolicy;
+use super::refusal::REFUSAL_TIMEOUT;
+use super::shared::Peer;
 use super::tunnel::{self, Tunnel};
-use super::{Access, Peer, REFUSAL_TIMEOUT};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::Requester;
 use crate::net::Stream;
@@ -20,14 +22,14 @@ const SOCKS4_REFUSAL: [u8; 8] = [0, 0x5b, 0, 0, 0, 0, 0, 0];
 struct Refusal(Failure, Vec<u8>);
 
 pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Option<Box<Tunnel>> {
-    let snapshot = peer.service.snapshot.load_full();
+    let snapshot = peer.inbound.snapshot.load_full();
     let mut record = Record::new(peer.address, Protocol::Socks5);
     let opened = async {
-        let request = timeout_at(deadline, request(&mut stream, peer, &snapshot.access)).await;
+        let request = timeout_at(deadline, request(&mut stream, peer, &snapshot.policy)).await;
         let patience = snapshot.gateway.config.timeouts.head;
         let late = |_| Refusal(Failure::timeout(Hop::Client, Phase::Request, patience), Vec::new());
         let target = request.map_err(late)??;
-        let fields = peer.service.via_line.as_bytes();
+        let fields = peer.inbound.via_line.as_bytes();
         let requester = Requester { client: peer.admission.clone()?, fields, original: None };
         Ok(tunnel::open(&snapshot.gateway, target, requester, &mut stream, &mut record).await?)
     };
@@ -42,14 +44,18 @@ pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Op
     }
 }
 
-async fn request(stream: &mut Stream, peer: &Peer<'_>, access: &Access) -> Result<Target, Refusal> {
+async fn request(
+    stream: &mut Stream,
+    peer: &Peer<'_>,
+    policy: &ClientPolicy,
+) -> Result<Target, Refusal> {
     if stream.ahead().first() == Some(&4) {
         let failure = Failure::client(Cause::Malformed, "speaks SOCKS4; use socks5://");
         return Err(Refusal(failure, SOCKS4_REFUSAL.into()));
     }
     let offered = handshake::Request::read_from(stream).await.map_err(garbled)?.methods;
     // One that will be refused anyway must not learn whether a password is right.
-    let wants_login = access.wants_login() && peer.admission.is_ok();
+    let wants_login = policy.wants_login() && peer.admission.is_ok();
     let method = if wants_login || !offered.contains(&Method::NONE) {
         Method::PASSWORD
     } else {
@@ -70,7 +76,7 @@ async fn request(stream: &mut Stream, peer: &Peer<'_>, access: &Access) -> Resul
         let login = password::Request::read_from(stream).await.ok();
         let login = login.as_ref().map(|login| (&*login.username, &*login.password));
         if wants_login {
-            access.check_login(login).map_err(|failure| Refusal(failure, verdict(false)))?;
+            policy.check_login(login).map_err(|failure| Refusal(failure, verdict(false)))?;
         }
         answer(stream, &verdict(true)).await?;
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::Socket;
+use super::socket::Socket;
 use crate::sys;
 
 const BATCH: u32 = 256 << 10;

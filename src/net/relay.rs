@@ -13,8 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::time::timeout;
 
 use super::batch::Batching;
-use super::stream::{PARTING, with_scratch};
-use super::{Socket, Stream};
+use super::socket::Socket;
+use super::stream::{PARTING, Stream, with_scratch};
 use crate::sys::{self, pipe::Pipe};
 
 /// From this size on, a message is cheaper to splice than to copy.

@@ -4,7 +4,6 @@
 
 use std::io::{self, IoSlice};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -27,8 +26,8 @@ const HALF_CLOSE_GRACE: Duration = Duration::from_secs(2);
 pub struct Socket(Arc<TcpStream>);
 
 /// Sets the options of every connection. Accepted ones inherit them from their listener.
-pub fn configure(socket: impl AsFd) -> io::Result<()> {
-    let socket = SockRef::from(&socket);
+pub fn configure<'a>(socket: impl Into<SockRef<'a>>) -> io::Result<()> {
+    let socket = socket.into();
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
     socket.set_linger(Some(Duration::ZERO))
@@ -44,10 +43,7 @@ impl Socket {
         let socket =
             socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         configure(&socket)?;
-        match socket.connect(&address.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-            _ => {}
-        }
+        sys::socket::start_connect(&socket, address)?;
         let tcp = TcpStream::from_std(socket.into())?;
         if tcp.ready(Interest::WRITABLE).await?.is_write_closed() {
             return Err(tcp.take_error()?.unwrap_or_else(|| io::ErrorKind::ConnectionReset.into()));
@@ -57,6 +53,11 @@ impl Socket {
 
     pub fn tcp(&self) -> &TcpStream {
         &self.0
+    }
+
+    /// The address that the client dialled, if the firewall redirected it here.
+    pub fn original_destination(&self) -> Option<SocketAddr> {
+        sys::socket::original_destination(self.tcp())
     }
 
     /// Waits until the peer has reset the connection or stopped answering keep-alive probes.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt as _, ReadBuf};
 use tokio::time::timeout;
 use tokio_rustls::TlsStream;
 
-use super::Socket;
+use super::socket::Socket;
 
 /// How long a peer gets to take the last bytes of a connection that is ending.
 pub(super) const PARTING: Duration = Duration::from_secs(5);

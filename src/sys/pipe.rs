@@ -10,7 +10,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice
 
 const CAPACITY: usize = 1 << 20;
 /// With [`CAPACITY`], half of the 64 MiB that Linux grants an unprivileged user's pipes.
-const MOST: usize = 32;
+const MAX_OPEN: usize = 32;
 const MAX_IDLE: usize = 4;
 
 static IDLE: Mutex<Vec<Pipe>> = Mutex::new(Vec::new());
@@ -30,7 +30,7 @@ impl Pipe {
     }
 
     fn open() -> Option<Self> {
-        if OPEN.load(Relaxed) >= MOST {
+        if OPEN.load(Relaxed) >= MAX_OPEN {
             return None;
         }
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;

@@ -1,10 +1,30 @@
-//! Socket calls that the safe crates lack.
+//! Socket calls that are Linux's own, or that the safe crates lack.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd as _};
 
 use rustix::net::RecvFlags;
+use socket2::{SockRef, Socket};
 use tokio::io::ReadBuf;
+
+/// Begins to connect a non-blocking socket, which becomes writable once the outcome is known.
+pub fn start_connect(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
+        result => result,
+    }
+}
+
+/// The address that an accepted connection was meant for, if the firewall redirected it.
+pub fn original_destination(socket: impl AsFd) -> Option<SocketAddr> {
+    let canonical =
+        |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let socket = SockRef::from(&socket);
+    let here = canonical(socket.local_addr().ok()?.as_socket()?);
+    let original = if here.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() };
+    original.ok()?.as_socket().map(canonical).filter(|&original| original != here)
+}
 
 /// Receives into `buffer` without first zeroing it.
 pub fn receive(socket: impl AsFd, buffer: &mut ReadBuf<'_>) -> io::Result<usize> {

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use secrecy::{ExposeSecret as _, SecretString};
 
-use super::transparent::original_destination;
 use crate::config::{self, Config, Listen, User};
 use crate::failure::{Cause, Failure};
 use crate::gateway::Gateway;
@@ -13,14 +12,14 @@ use crate::net::Socket;
 use crate::route::Client;
 use crate::sys::{lookup, netlink};
 
-pub struct Access {
-    /// Each at the address that it is really bound to.
+pub struct ClientPolicy {
+    /// Each listener, with the address that it is really bound to in place of a port 0.
     listeners: Vec<Listen>,
     users: Vec<u32>,
     logins: Vec<(String, SecretString)>,
 }
 
-impl Access {
+impl ClientPolicy {
     pub fn new(config: &Config, listeners: Vec<Listen>) -> Result<Self, config::Error> {
         let user = |User { name, origin }: &User| {
             let id = name.parse().ok().or_else(|| lookup::user(name));
@@ -71,7 +70,7 @@ impl Access {
             return Ok(());
         }
         // A redirected client's socket is connected to the address that it dialled.
-        let dialled = original_destination(socket).or_else(|_| socket.tcp().local_addr());
+        let dialled = socket.original_destination().map_or_else(|| socket.tcp().local_addr(), Ok);
         let why = match dialled.and_then(|dialled| netlink::socket_owner(peer, dialled)) {
             Ok(user) if user == 0 || self.users.contains(&user) => return Ok(()),
             Ok(user) => format!("runs as user {user}, who is not in allow_users"),

@@ -1,18 +1,16 @@
 //! The server that a redirected client names in its first bytes. Nothing is terminated.
 
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
 
-use httparse::Header;
 use rustls::server::Acceptor;
 
-use super::head::{has_looped, named};
+use super::head::{has_looped, host_name};
 use crate::net::http::MAX_FIELDS;
 use crate::net::tls::HANDSHAKE;
-use crate::target::{Host, Name, Target};
+use crate::target::Name;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum SniffedHost {
     Tls(Option<Name>),
     /// A request for a web server.
     Http(Option<Name>),
@@ -21,8 +19,8 @@ pub enum Claim {
     Unknown,
 }
 
-impl Claim {
-    /// `None` while more bytes could tell. `via` is this instance's.
+impl SniffedHost {
+    /// Gives `None` until there are enough bytes to tell. `via` is this process's entry in `Via`.
     pub fn parse(bytes: &[u8], via: &str) -> Option<Self> {
         if *bytes.first()? == HANDSHAKE { Self::tls(bytes) } else { Self::http(bytes, via) }
     }
@@ -65,20 +63,6 @@ impl Claim {
     }
 }
 
-/// What a client asks for that dialled `original`, and perhaps named the server.
-pub fn redirected_target(name: Option<Name>, original: SocketAddr) -> Target {
-    Target { host: name.map_or(Host::Ip(original.ip()), Host::Name), port: original.port() }
-}
-
-/// The name in `Host`. An address there says nothing: the one that was dialled is known.
-pub fn host_name(fields: &[Header<'_>]) -> Option<Name> {
-    let host = str::from_utf8(named(fields, "host").next()?).ok()?;
-    match Target::parse(host, Some(80)).ok()?.host {
-        Host::Name(name) => Some(name),
-        Host::Ip(_) => None,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
@@ -105,21 +89,27 @@ mod tests {
         }
 
         for length in (0..hello.len()).step_by(997) {
-            assert_eq!(Claim::parse(&hello[..length], "via"), None);
+            assert_eq!(SniffedHost::parse(&hello[..length], "via"), None);
         }
-        assert_eq!(Claim::parse(&hello, "via"), Some(Claim::Tls("registry.example".parse().ok())));
+        assert_eq!(
+            SniffedHost::parse(&hello, "via"),
+            Some(SniffedHost::Tls("registry.example".parse().ok()))
+        );
     }
 
     #[test]
     fn other_first_bytes_are_told_apart() {
-        for (bytes, claim) in [
-            ("GET / HTTP/1.1\r\nHost: a.example:81\r\n\r\n", Claim::Http("a.example".parse().ok())),
-            ("GET / HTTP/1.1\r\nHost: 10.0.0.1\r\n\r\n", Claim::Http(None)),
-            ("CONNECT a:1 HTTP/1.1\r\nVia: 1.1 us\r\n\r\n", Claim::Own),
-            ("CONNECT a:1 HTTP/1.1\r\n\r\n", Claim::Unknown),
-            ("SSH-2.0-OpenSSH\r\n", Claim::Unknown),
+        for (bytes, sniffed) in [
+            (
+                "GET / HTTP/1.1\r\nHost: a.example:81\r\n\r\n",
+                SniffedHost::Http("a.example".parse().ok()),
+            ),
+            ("GET / HTTP/1.1\r\nHost: 10.0.0.1\r\n\r\n", SniffedHost::Http(None)),
+            ("CONNECT a:1 HTTP/1.1\r\nVia: 1.1 us\r\n\r\n", SniffedHost::Own),
+            ("CONNECT a:1 HTTP/1.1\r\n\r\n", SniffedHost::Unknown),
+            ("SSH-2.0-OpenSSH\r\n", SniffedHost::Unknown),
         ] {
-            assert_eq!(Claim::parse(bytes.as_bytes(), "1.1 us"), Some(claim));
+            assert_eq!(SniffedHost::parse(bytes.as_bytes(), "1.1 us"), Some(sniffed));
         }
     }
 }

@@ -1,0 +1,58 @@
+//! Accepts connections, and starts a task for each.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+
+use super::capacity::ConnectionPermit;
+use super::shared::Inbound;
+use super::{proxy, transparent};
+use crate::net::Socket;
+
+/// How a listener's clients come to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Proxy,
+    Transparent,
+}
+
+/// Serves the connections of the listener that is bound to `local`, until it is dropped.
+pub async fn accept(
+    inbound: Arc<Inbound>,
+    listener: Arc<TcpListener>,
+    local: SocketAddr,
+    mode: Mode,
+) {
+    let mut is_failing = false;
+    loop {
+        match listener.accept().await {
+            Ok((tcp, address)) => {
+                is_failing = false;
+                let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+                let limits = inbound.snapshot.load().gateway.config.limits;
+                let permit = ConnectionPermit::take(&inbound.capacity, &limits, address.ip());
+                let Some(permit) = permit else { continue };
+                let (inbound, socket) = (inbound.clone(), Socket::accepted(tcp));
+                match mode {
+                    Mode::Proxy => {
+                        tokio::spawn(proxy::serve(inbound, socket, address, local, permit))
+                    }
+                    Mode::Transparent => {
+                        tokio::spawn(transparent::serve(inbound, socket, address, local, permit))
+                    }
+                };
+            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            // Out of descriptors, most likely. Clients wait in the backlog until some are free.
+            Err(error) => {
+                if !std::mem::replace(&mut is_failing, true) {
+                    tracing::warn!(address = %local, "cannot accept connections: {error}");
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
