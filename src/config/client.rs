@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::Listen;
+use super::listen::Listen;
 use crate::route::METADATA;
 
 /// The URL for a client on this host. It has an IP address, as k3s takes a name for a node's.

@@ -4,20 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::error::Error;
-use super::tree::{Node, Table, Value};
-use super::{Traffic, units};
+use super::schema::Trait;
+use super::tree::{Table, Value};
+use super::{keys, units};
 
 const PREFIX: &str = "FIRSTHOP_";
-
-/// The keys outside any table, as variables.
-const PLAIN: &str = "listen allow allow_users transparent pac pac_refresh bypass bypass_files \
-    never_bypass block resolve unresolved state_dir admin threads";
-const TABLES: [&str; 7] =
-    ["tls", "client", "pac_credentials", "discovery", "log", "timeouts", "limits"];
-
-pub(super) fn is_top_level(key: &str) -> bool {
-    PLAIN.split(' ').any(|plain| plain == key)
-}
 
 /// The variables that are set. An empty one counts as unset.
 #[derive(Clone, Default)]
@@ -63,68 +54,69 @@ impl Environment {
         self.get(name).map(PathBuf::from).or_else(home)
     }
 
-    /// The upstreams that `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` name.
-    pub(super) fn proxies(&self) -> Vec<(Node, Traffic)> {
-        let first = |names: [&str; 3]| {
-            let cases = names.into_iter().flat_map(|name| [name.into(), name.to_ascii_lowercase()]);
-            cases.into_iter().find_map(|name: String| Some((self.get(&name)?, name)))
-        };
-        let node = |(url, name): (&str, String)| Node::setting(&name, url);
-        let tunnels = first(["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"]);
-        match tunnels.zip(first(["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"])) {
-            None => Vec::new(),
-            Some((tunnels, requests)) if tunnels.0 == requests.0 => {
-                vec![(node(tunnels), Traffic::All)]
-            }
-            Some((tunnels, requests)) => {
-                vec![(node(tunnels), Traffic::Tunnels), (node(requests), Traffic::Requests)]
-            }
-        }
+    /// The state directory, where no setting names one.
+    pub(super) fn state_dir(&self) -> Option<PathBuf> {
+        let of_unit = self.get("STATE_DIRECTORY").and_then(|all| all.split(':').next());
+        let of_user = || Some(self.xdg("XDG_STATE_HOME", ".local/state")?.join("firsthop"));
+        of_unit.map(PathBuf::from).or_else(of_user)
     }
 
+    /// Reads the variables that are named after a key or a flag.
     pub(super) fn own(&self) -> Result<Own, Error> {
         let mut own = Own::default();
-        for (name, value) in &self.0 {
-            let Some(key) = name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) else {
+        for (name, text) in &self.0 {
+            let Some(word) = name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) else {
                 continue;
             };
-            let node = Node::setting(name, value);
-            let negated = |path: &str| -> Result<Table, Error> {
-                let on = !node.parse(&key, units::switch)?;
-                Ok(Table::with(path, Node::setting(name, on.to_string())))
-            };
-            let in_table = |table: &&str| {
-                Some(format!("{table}.{}", key.strip_prefix(table)?.strip_prefix('_')?))
-            };
-            let table = match key.as_str() {
-                "config" | "root" | "upstream_ca" | "handover" => continue,
-                // Kubernetes sets these in every pod when there is a Service named firsthop.
-                _ if key.starts_with("service_") || key.starts_with("port") => continue,
-                "no_resolve" => negated("resolve")?,
-                "no_discovery" => negated("discovery.enabled")?,
-                "kubeconfig" => Table::with("discovery.kubeconfig", node),
-                "bypass_file" => Table::with("bypass_files", node),
-                "upstream" => {
-                    // Only white space separates URLs: a password may hold a comma.
-                    let urls = value.split_whitespace().map(|url| Node::setting(name, url));
-                    Table::with("upstream", Node { value: Value::List(urls.collect()), ..node })
-                }
-                key if is_top_level(key) => Table::with(key, node),
-                key => {
-                    if let Some(key) = key.strip_prefix("upstream_") {
-                        own.upstream.overlay(Table::with(key, node));
-                    } else if let Some(path) = TABLES.iter().find_map(in_table) {
-                        own.table.overlay(Table::with(&path, node));
-                    } else {
-                        own.warnings.push(format!("{name} is not a setting of firsthop"));
-                    }
+            let value = Value::setting(name, text);
+            let key = keys::all().filter(|key| table_of(key.name).is_none_or(has_variables)).find(
+                |key| key.name.replace('.', "_") == word || (key.flag == word && !word.is_empty()),
+            );
+            if let Some(key) = key {
+                let value = if key.is(Trait::FlagOnly) {
                     continue;
-                }
-            };
-            own.table.overlay(table);
+                } else if key.is(Trait::Repeats) {
+                    // A comma does not separate here, because a password or a path may hold one.
+                    Value::settings(name, text.split_whitespace())
+                } else if key.flag == word && word.starts_with("no_") {
+                    Value::setting(name, (!value.parse(&word, units::switch)?).to_string())
+                } else {
+                    value
+                };
+                own.table.overlay(Table::with(key.name, value));
+            } else if let Some(key) = word.strip_prefix("upstream_") {
+                own.upstream.overlay(Table::with(key, value));
+            } else if let Some(path) = in_table(&word) {
+                own.table.overlay(Table::with(&path, value));
+            } else if !is_no_setting(&word) {
+                own.warnings.push(format!("{name} is not a setting of firsthop"));
+            }
         }
         Ok(own)
     }
+}
+
+fn table_of(key: &str) -> Option<&str> {
+    Some(key.split_once('.')?.0)
+}
+
+/// The variable of a table that is a key too, such as `listen`, stands for all of its entries.
+fn has_variables(table: &str) -> bool {
+    keys::named(table).is_none()
+}
+
+/// `log_levle` as `log.levle`. The table's reader then takes the key or names the nearest one.
+fn in_table(word: &str) -> Option<String> {
+    let mut tables =
+        keys::in_files().filter_map(|key| table_of(key.name)).filter(|it| has_variables(it));
+    tables
+        .find_map(|table| Some(format!("{table}.{}", word.strip_prefix(table)?.strip_prefix('_')?)))
+}
+
+/// A daemon sets `HANDOVER` for its successor. Kubernetes sets the others in every pod when there
+/// is a Service named firsthop.
+fn is_no_setting(word: &str) -> bool {
+    word == "handover" || word.starts_with("service_") || word.starts_with("port")
 }
 
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {

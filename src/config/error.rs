@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 
+use super::keys;
+use super::schema::Trait;
 use crate::route::Origin;
 
 /// Never holds or shows a secret.
@@ -19,13 +21,13 @@ pub struct Error {
 /// Where a value was given.
 #[derive(Clone)]
 pub enum Place {
-    File(Arc<Source>, Range<usize>),
+    File(Arc<SourceFile>, Range<usize>),
     /// A flag or an environment variable.
     Setting(Arc<str>),
 }
 
 /// A file's text, kept to point into.
-pub struct Source {
+pub struct SourceFile {
     pub path: Arc<Path>,
     pub text: String,
     line_starts: Vec<usize>,
@@ -42,8 +44,7 @@ impl Error {
         let number = source.line_of(span.start);
         let start = source.line_starts[number - 1];
         let line = source.text[start..].lines().next().unwrap_or_default();
-        let (line, span) =
-            without_secrets(line, span.start - start..span.end - start, &self.message);
+        let (line, span) = masked(line, span.start - start..span.end - start, &self.message);
         let path = source.path.to_string_lossy();
         let snippet = Snippet::source(&line).line_start(number).path(&path);
         let snippet = snippet.annotation(AnnotationKind::Primary.span(span));
@@ -51,19 +52,17 @@ impl Error {
     }
 }
 
-/// A line that has a fault cannot be trusted to name its secrets, so only one that plainly has
-/// none is shown whole. Of any other only the key is, or the word that `message` quotes anyway.
-fn without_secrets(line: &str, span: Range<usize>, message: &str) -> (String, Range<usize>) {
-    const HARMLESS: &str = "address admin allow allow_users auth block bypass bypass_files ca_file \
-        cert connections connections_per_client dial drain format head head_size idle level listen \
-        lookup lookups never_bypass resolve response state_dir threads transparent url use_for \
-        unresolved";
+/// The line as it may be shown, and where `span` is in that.
+///
+/// A faulty line may hold a secret anywhere. It is shown whole only if its key is public and it has
+/// no login in it. Otherwise only the key is shown, or the word that `message` quotes anyway.
+fn masked(line: &str, span: Range<usize>, message: &str) -> (String, Range<usize>) {
     let code = line.split(" #").next().unwrap_or(line);
     let (key, value) = code.split_once('=').unwrap_or((code, ""));
     let bare = |c: char| c.is_ascii_alphanumeric() || "_-.[] \t".contains(c);
     let harmless = match key.trim() {
         key if key.starts_with('[') => key.chars().all(bare) && value.is_empty(),
-        key => HARMLESS.split(' ').any(|known| known == key) && !value.contains(['@', '=']),
+        key => is_public(key) && !value.contains(['@', '=']),
     };
     if harmless && !line.contains('@') {
         let within = |at: usize| code.floor_char_boundary(at);
@@ -79,6 +78,12 @@ fn without_secrets(line: &str, span: Range<usize>, message: &str) -> (String, Ra
     } else {
         ("<hidden>".to_owned(), 0..8)
     }
+}
+
+/// A line does not say which table it is in, so every key of that name has to be public.
+fn is_public(leaf: &str) -> bool {
+    let mut keys = keys::in_files().filter(|key| key.leaf() == leaf).peekable();
+    keys.peek().is_some() && keys.all(|key| key.is(Trait::Public))
 }
 
 impl Place {
@@ -113,7 +118,7 @@ impl Place {
     }
 }
 
-impl Source {
+impl SourceFile {
     pub fn new(path: &Path, text: String) -> Arc<Self> {
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
         Arc::new(Self { path: path.into(), line_starts: line_starts.collect(), text })

@@ -3,7 +3,10 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Environment, Error, under};
+use super::environment::Environment;
+use super::error::Error;
+use super::tree::under;
+use crate::sys::user;
 
 /// The main file and then, if it is named `config.toml`, the drop-ins beside it in name order.
 pub fn find(given: Option<PathBuf>, root: &Path, env: &Environment) -> Result<Vec<PathBuf>, Error> {
@@ -23,7 +26,7 @@ pub fn find(given: Option<PathBuf>, root: &Path, env: &Environment) -> Result<Ve
 
 /// A user's own file. `sudo` must see what the service sees, so root has none unless it asks.
 fn personal(root: &Path, env: &Environment) -> Option<PathBuf> {
-    let is_user = env.get("XDG_CONFIG_HOME").is_some() || !rustix::process::geteuid().is_root();
+    let is_user = env.get("XDG_CONFIG_HOME").is_some() || !user::is_root();
     let path = env.xdg("XDG_CONFIG_HOME", ".config")?.join("firsthop/config.toml");
     (is_user && root == "/" && path.exists()).then_some(path)
 }

@@ -2,38 +2,52 @@
 //!
 //! Every source becomes a [`tree`] whose values remember where they stood. The trees are laid
 //! over each other and read once, so a setting has one parser however it was given.
+//!
+//! To add a key or a flag, start in `keys.rs`.
 
 mod client;
 mod environment;
 mod error;
 mod files;
-mod flags;
-mod read;
+mod keys;
+mod listen;
+mod pac;
+mod reader;
 mod rules;
+mod schema;
 mod secret;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod units;
 mod upstream;
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::{Path, PathBuf};
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Serialize, Serializer};
+use tracing::level_filters::LevelFilter;
 
 pub use self::client::{client_address, client_url, client_variables};
 pub use self::environment::Environment;
 pub use self::error::Error;
-pub use self::flags::Flags;
-pub use self::read::CREDENTIAL_STORE;
+use self::error::SourceFile;
+pub use self::keys::{Flags, Limits, Timeouts};
+pub use self::listen::{Admin, Listen, ListenerTls, Login, User};
+pub use self::pac::{Pac, PacSource};
+use self::reader::Reader;
+pub use self::reader::{CREDENTIAL_STORE, Identity, Needs};
 pub use self::secret::Secret;
+pub use self::tree::under;
+use self::tree::{Table, Value};
+pub use self::units::DEFAULT_LISTEN;
+use self::units::{each_shown, shown};
 pub use self::upstream::{Auth, Credentials, ProxyScheme, ProxyUrl, Traffic, Upstream};
-use crate::route::{Origin, Rule};
-use crate::target::Host;
-
-pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 3128));
+use crate::route::Rule;
+use crate::text;
 
 /// Serializes as `check` prints it, with secrets hidden.
 #[derive(Clone, Debug, Serialize)]
@@ -75,68 +89,6 @@ pub struct Config {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Listen {
-    pub address: SocketAddr,
-    /// Who may connect, beside this host.
-    #[serde(serialize_with = "each_shown")]
-    pub allow: Vec<IpNet>,
-    /// Admits the cluster's pods too, and serves them only what goes upstream.
-    pub pods: bool,
-}
-
-/// A user's name or id.
-#[derive(Clone, Debug, Serialize)]
-#[serde(transparent)]
-pub struct User {
-    pub name: String,
-    #[serde(skip)]
-    pub origin: Origin,
-}
-
-/// Credentials that a client may present.
-#[derive(Clone, Debug, Serialize)]
-pub struct Login {
-    pub username: String,
-    pub password: Secret,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct ListenerTls {
-    /// Without one, a local CA issues the certificate.
-    #[serde(flatten)]
-    pub identity: Option<Identity>,
-    /// More names for the local CA to vouch for.
-    #[serde(serialize_with = "each_shown")]
-    pub names: Vec<Host>,
-}
-
-/// The files of a certificate chain and its private key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Identity {
-    pub cert: PathBuf,
-    pub key: PathBuf,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Pac {
-    pub source: PacSource,
-    #[serde(serialize_with = "units::show_duration")]
-    pub refresh: Duration,
-    /// For proxies that the script names and no `[[upstream]]` entry does.
-    pub credentials: Credentials,
-    /// Roots for the `https://` proxies that the script names, from `--upstream-ca`.
-    pub ca_file: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(untagged)]
-pub enum PacSource {
-    File(PathBuf),
-    /// `http://` or `https://`, without credentials.
-    Url(#[serde(serialize_with = "without_query")] String),
-}
-
 /// What becomes of a name when the lookup that would match it against networks gets no answer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -156,17 +108,10 @@ pub struct Discovery {
     pub state_file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(untagged)]
-pub enum Admin {
-    Tcp(SocketAddr),
-    Unix(PathBuf),
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Log {
     #[serde(serialize_with = "shown")]
-    pub level: tracing::level_filters::LevelFilter,
+    pub level: LevelFilter,
     pub format: LogFormat,
 }
 
@@ -177,64 +122,6 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Timeouts {
-    /// For a client to send a whole request head or handshake.
-    #[serde(serialize_with = "units::show_duration")]
-    pub head: Duration,
-    /// Between two plain requests on a connection. Tunnels have no idle limit.
-    #[serde(serialize_with = "units::show_duration")]
-    pub idle: Duration,
-    /// For a lookup that only serves to match a name against CIDR rules.
-    #[serde(serialize_with = "units::show_duration")]
-    pub lookup: Duration,
-    /// For the lookup of a next hop, and again for connecting to it.
-    #[serde(serialize_with = "units::show_duration")]
-    pub dial: Duration,
-    #[serde(serialize_with = "units::show_duration")]
-    pub tls: Duration,
-    /// For an upstream to open a tunnel.
-    #[serde(serialize_with = "units::show_duration")]
-    pub upstream: Duration,
-    /// For the head of the answer to a plain request, which may be a long poll.
-    #[serde(serialize_with = "units::show_duration")]
-    pub response: Duration,
-    #[serde(serialize_with = "units::show_duration")]
-    pub pac: Duration,
-    /// For open connections to end after a stop.
-    #[serde(serialize_with = "units::show_duration")]
-    pub drain: Duration,
-    /// For open connections to end after a hand-over to a new binary.
-    #[serde(serialize_with = "units::show_duration")]
-    pub upgrade: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Limits {
-    pub head_size: usize,
-    pub connections: usize,
-    /// For each client address.
-    pub connections_per_client: usize,
-    /// Lookups under way.
-    pub lookups: usize,
-    /// Names in the lookup cache.
-    pub names: usize,
-    /// Connections kept open to next hops for plain requests.
-    pub idle_connections: usize,
-    pub config_size: usize,
-    pub list_size: usize,
-    pub pac_size: usize,
-    pub pac_memory: usize,
-}
-
-/// How much of what the configuration names has to be there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Needs {
-    /// Secrets and keys may be unreadable, as they are for a user who runs `explain`.
-    Settings,
-    Everything,
-}
-
 impl Config {
     /// Where it is to listen for clients.
     pub fn addresses(&self) -> Vec<SocketAddr> {
@@ -243,74 +130,121 @@ impl Config {
 
     /// Flags over the files over the environment over the defaults.
     pub fn load(flags: &Flags, environment: &Environment, needs: Needs) -> Result<Self, Error> {
-        read::config(flags, environment, needs)
-    }
-}
-
-/// Where the node's `path` is when its files are under `root`.
-pub fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
-    let path = path.as_ref();
-    root.join(path.strip_prefix("/").unwrap_or(path))
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        Self {
-            head: Duration::from_secs(30),
-            // Longer than the 90 s for which Go keeps a connection, so that the client closes first.
-            idle: Duration::from_mins(2),
-            lookup: Duration::from_secs(1),
-            dial: Duration::from_secs(10),
-            tls: Duration::from_secs(10),
-            upstream: Duration::from_secs(20),
-            response: Duration::from_mins(5),
-            pac: Duration::from_secs(5),
-            drain: Duration::from_secs(5),
-            upgrade: Duration::from_hours(24),
+        let path = |flag: &Option<PathBuf>, variable: &str| {
+            flag.clone().or_else(|| environment.get(variable).map(PathBuf::from))
+        };
+        let root = path(&flags.root, "FIRSTHOP_ROOT").unwrap_or_else(|| "/".into());
+        if !root.is_dir() {
+            return Err(Error::new(format_args!("--root: {} is not a directory", root.display())));
         }
-    }
-}
+        let files = files::find(path(&flags.config, "FIRSTHOP_CONFIG"), &root, environment)?;
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            head_size: 128 << 10,
-            connections: 65_536,
-            connections_per_client: 16_384,
-            lookups: 128,
-            names: 8_192,
-            idle_connections: 256,
-            config_size: 16 << 20,
-            list_size: 16 << 20,
-            pac_size: 8 << 20,
-            pac_memory: 64 << 20,
+        let own = environment.own()?;
+        let mut table = own.table;
+        for path in &files {
+            // The limit as the sources so far have set it.
+            let limit = table.clone().fill::<Limits>()?.config_size;
+            let text = text::read(path, limit)
+                .map_err(|why| Error::new(text::unreadable(path, &why, "limits.config_size")))?;
+            table.overlay(Table::parse(&SourceFile::new(path, text))?);
         }
-    }
-}
+        table.overlay(Table::of_flags(flags));
 
-impl std::fmt::Display for Admin {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Tcp(address) => address.fmt(f),
-            Self::Unix(path) => path.display().fmt(f),
+        let reader = Reader { root, environment, needs, warnings: RefCell::new(own.warnings) };
+        let mut config = table.read(|table| Self::read(&reader, table, flags, &own.upstream))?;
+        config.files = files;
+        config.warnings.extend(reader.warnings.into_inner());
+        Ok(config)
+    }
+
+    /// `shared` has the keys for every upstream that does not set them itself.
+    fn read(
+        reader: &Reader<'_>,
+        table: &mut Table,
+        flags: &Flags,
+        shared: &Table,
+    ) -> Result<Self, Error> {
+        let limits: Limits = table.fill()?;
+        let allow = table.take("allow").map(rules::networks).transpose()?.unwrap_or_default();
+        let default = Listen { address: DEFAULT_LISTEN, allow: allow.clone(), pods: false };
+        let listen = listen::listeners(table, "listen", &allow)?;
+
+        let ca_flag =
+            flags.upstream_ca.as_deref().map(|path| Value::setting("--upstream-ca", path));
+        let ca_flag = ca_flag.map(|value| reader.readable(&value, "ca_file")).transpose()?;
+        let ca_default = reader.environment.get("FIRSTHOP_UPSTREAM_CA").map(PathBuf::from);
+        let pac = pac::read(reader, table, ca_flag.clone().or(ca_default.clone()))?;
+        let entries = table.items("upstream");
+        let is_configured = pac.is_some() || !entries.is_empty();
+        let read = |entry| upstream::read(reader, entry, shared);
+        let mut upstreams: Vec<Upstream> = if is_configured {
+            entries.into_iter().map(read).collect::<Result<_, _>>()?
+        } else {
+            let inherit = |(url, use_for)| Ok(Upstream { use_for, ..read(url)? });
+            upstream::inherited(reader.environment)
+                .into_iter()
+                .map(inherit)
+                .collect::<Result<_, Error>>()?
+        };
+        for upstream in &mut upstreams {
+            upstream.ca_file = ca_flag.clone().or(upstream.ca_file.take()).or(ca_default.clone());
         }
+
+        let rules = rules::read(reader, table, limits.list_size, is_configured)?;
+        let unresolved = [("upstream", Unresolved::Upstream), ("refuse", Unresolved::Refuse)];
+        let users = table.take("allow_users").map(Value::words).unwrap_or_default();
+        let logins = table.items("client").into_iter().map(|entry| listen::login(reader, entry));
+        Ok(Self {
+            files: Vec::new(),
+            root: reader.root.clone(),
+            is_listen_default: listen.is_none(),
+            listen: listen.unwrap_or_else(|| vec![default]),
+            transparent: listen::listeners(table, "transparent", &allow)?.unwrap_or_default(),
+            allow,
+            allow_users: users.iter().map(listen::user).collect::<Result<_, _>>()?,
+            clients: logins.collect::<Result<_, _>>()?,
+            tls: table.section("tls", |table| listen::tls(reader, table))?,
+            upstreams,
+            pac,
+            rules: rules.rules,
+            bypass_loopback: !rules.not_loopback,
+            resolve: table.get("resolve", units::switch)?.unwrap_or(true),
+            unresolved: table.get("unresolved", units::choice(&unresolved))?.unwrap_or_default(),
+            discovery: table.section("discovery", |table| discovery(reader, table))?,
+            state_dir: reader.path(table, "state_dir")?.or_else(|| reader.environment.state_dir()),
+            admin: table.take("admin").map(|value| listen::admin(reader, &value)).transpose()?,
+            threads: table.get("threads", units::count)?.map(|threads| threads.min(256)),
+            log: table.section("log", log)?,
+            timeouts: table.fill()?,
+            limits,
+            warnings: rules.warnings,
+        })
     }
 }
 
-fn shown<S: Serializer>(value: &impl std::fmt::Display, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_str(value)
+fn discovery(reader: &Reader<'_>, table: &mut Table) -> Result<Discovery, Error> {
+    Ok(Discovery {
+        enabled: table.get("enabled", units::switch)?.unwrap_or(true),
+        kubeconfig: reader.path(table, "kubeconfig")?,
+        state_file: reader.path(table, "state_file")?,
+    })
 }
 
-/// A query may hold a token.
-fn without_query<S: Serializer>(url: &str, to: S) -> Result<S::Ok, S::Error> {
-    match url.split_once('?') {
-        Some((start, _)) => to.collect_str(&format_args!("{start}?<hidden>")),
-        None => to.serialize_str(url),
-    }
-}
-
-fn each_shown<S: Serializer>(values: &[impl ToString], to: S) -> Result<S::Ok, S::Error> {
-    to.collect_seq(values.iter().map(ToString::to_string))
+fn log(table: &mut Table) -> Result<Log, Error> {
+    let levels = [
+        ("off", LevelFilter::OFF),
+        ("error", LevelFilter::ERROR),
+        ("warn", LevelFilter::WARN),
+        ("warning", LevelFilter::WARN),
+        ("info", LevelFilter::INFO),
+        ("debug", LevelFilter::DEBUG),
+        ("trace", LevelFilter::TRACE),
+    ];
+    let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
+    Ok(Log {
+        level: table.get("level", units::choice(&levels))?.unwrap_or(LevelFilter::INFO),
+        format: table.get("format", units::choice(&formats))?.unwrap_or(LogFormat::Text),
+    })
 }
 
 fn each_rule<S: Serializer>(rules: &[Arc<Rule>], to: S) -> Result<S::Ok, S::Error> {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::error::{Error, Place, Source};
-use super::tree::Node;
+use super::error::{Error, Place, SourceFile};
+use super::reader::Reader;
+use super::tree::{Table, Value};
 use crate::route::list::{self, Meaning};
 use crate::route::{Action, Hosts, Pattern, Rule};
 use crate::text;
@@ -17,13 +18,35 @@ pub struct Rules {
     pub warnings: Vec<String>,
 }
 
+pub fn read(
+    reader: &Reader<'_>,
+    table: &mut Table,
+    limit: usize,
+    has_upstream: bool,
+) -> Result<Rules, Error> {
+    let mut rules = Rules::default();
+    let lists =
+        [("bypass", Action::Direct), ("never_bypass", Action::Upstream), ("block", Action::Block)];
+    for (key, action) in lists {
+        rules.add(key, &table.items(key), action)?;
+    }
+    for value in table.items("bypass_files") {
+        rules.add_file(&value.path("bypass_files", &reader.root)?, &value.place, limit)?;
+    }
+    let [upper, lower] = ["NO_PROXY", "no_proxy"].map(|name| reader.environment.get(name));
+    for (variable, list) in [("NO_PROXY", upper), ("no_proxy", lower.filter(|_| lower != upper))] {
+        rules.inherit(variable, list.unwrap_or_default(), has_upstream);
+    }
+    Ok(rules)
+}
+
 impl Rules {
-    pub fn add(&mut self, key: &str, lists: &[Node], action: Action) -> Result<(), Error> {
-        lists.iter().try_for_each(|node| self.add_list(node.text(key)?, &node.place, action))
+    fn add(&mut self, key: &str, lists: &[Value], action: Action) -> Result<(), Error> {
+        lists.iter().try_for_each(|value| self.add_list(value.text(key)?, &value.place, action))
     }
 
     /// Adds the file at `path`, which `named_at` names.
-    pub fn add_file(
+    fn add_file(
         &mut self,
         path: &std::path::Path,
         named_at: &Place,
@@ -31,7 +54,7 @@ impl Rules {
     ) -> Result<(), Error> {
         let text = text::read(path, limit)
             .map_err(|why| named_at.error(text::unreadable(path, &why, "limits.list_size")))?;
-        let source = Source::new(path, text);
+        let source = SourceFile::new(path, text);
         let mut start = 0;
         for line in source.text.split_inclusive('\n') {
             let list = line.split('#').next().unwrap_or(line);
@@ -43,7 +66,7 @@ impl Rules {
     }
 
     /// Adds a variable that was written for other programs, so that its faults are only warnings.
-    pub fn inherit(&mut self, variable: &str, list: &str, has_upstream: bool) {
+    fn inherit(&mut self, variable: &str, list: &str, has_upstream: bool) {
         let place = Place::Setting(variable.into());
         for entry in list::parse(list) {
             let meaning = entry.meaning.and_then(|meaning| match meaning {
@@ -88,11 +111,11 @@ impl Rules {
 }
 
 /// Reads an `allow` list, which may hold only addresses, networks and `*`.
-pub fn networks(lists: Node) -> Result<Vec<IpNet>, Error> {
+pub fn networks(lists: Value) -> Result<Vec<IpNet>, Error> {
     let mut networks = Vec::new();
-    for node in lists.items() {
-        let text = node.text("allow")?;
-        let place_of = node.place.within(text);
+    for value in lists.items() {
+        let text = value.text("allow")?;
+        let place_of = value.place.within(text);
         for entry in list::parse(text) {
             let place = place_of(entry.span);
             match entry.meaning.map_err(|why| place.error(why))? {

@@ -6,25 +6,24 @@ use std::sync::Arc;
 
 use toml::de::{DeTable, DeValue};
 
-use super::environment;
-use super::error::{Error, Place, Source};
-
-/// Keys to which a later source adds. For every other key it replaces.
-const ADDING: [&str; 4] = ["bypass", "bypass_files", "never_bypass", "block"];
+use super::error::{Error, Place, SourceFile};
+use super::keys::{self, Flags};
+use super::schema::{Section, Trait};
 
 const BACKSLASH: &str = "; write text with a backslash in 'single quotes'";
 
+/// What was given for a key, and where.
 #[derive(Clone)]
-pub struct Node {
-    pub value: Value,
+pub struct Value {
+    pub shape: Shape,
     pub place: Place,
 }
 
 #[derive(Clone)]
-pub enum Value {
+pub enum Shape {
     /// Numbers and booleans too, as flags and variables can give them only as text.
     Text(String),
-    List(Vec<Node>),
+    List(Vec<Value>),
     Table(Table),
 }
 
@@ -39,11 +38,11 @@ pub struct Table {
 struct Field {
     key: String,
     place: Place,
-    node: Node,
+    value: Value,
 }
 
 impl Table {
-    pub fn parse(source: &Arc<Source>) -> Result<Self, Error> {
+    pub fn parse(source: &Arc<SourceFile>) -> Result<Self, Error> {
         match DeTable::parse(&source.text) {
             Ok(table) => Ok(Self::from_toml(table.into_inner(), source)),
             Err(error) => {
@@ -66,25 +65,39 @@ impl Table {
         }
     }
 
-    fn from_toml(table: DeTable<'_>, source: &Arc<Source>) -> Self {
+    fn from_toml(table: DeTable<'_>, source: &Arc<SourceFile>) -> Self {
         let fields = table.into_iter().map(|(key, value)| Field {
             place: Place::File(source.clone(), key.span()),
             key: key.into_inner().into_owned(),
-            node: Node::from_toml(value, source),
+            value: Value::from_toml(value, source),
         });
         Self { fields: fields.collect(), known: Vec::new() }
     }
 
+    /// The flags, under the keys that they have in a file.
+    pub fn of_flags(flags: &Flags) -> Self {
+        let mut table = Self::default();
+        for (key, texts) in flags.given().filter(|(key, _)| !key.is(Trait::FlagOnly)) {
+            let flag = format!("--{}", key.flag.replace('_', "-"));
+            let value = match &texts[..] {
+                [text] => Value::setting(&flag, text),
+                _ => Value::settings(&flag, texts),
+            };
+            table.overlay(Self::with(key.name, value));
+        }
+        table
+    }
+
     /// A table with one value, at a path such as `log.level`.
-    pub fn with(path: &str, node: Node) -> Self {
-        let place = node.place.clone();
-        let (key, node) = match path.split_once('.') {
+    pub fn with(path: &str, value: Value) -> Self {
+        let place = value.place.clone();
+        let (key, value) = match path.split_once('.') {
             Some((key, rest)) => {
-                (key, Node { value: Value::Table(Self::with(rest, node)), place: place.clone() })
+                (key, Value { shape: Shape::Table(Self::with(rest, value)), place: place.clone() })
             }
-            None => (path, node),
+            None => (path, value),
         };
-        Self { fields: vec![Field { key: key.to_owned(), place, node }], known: Vec::new() }
+        Self { fields: vec![Field { key: key.to_owned(), place, value }], known: Vec::new() }
     }
 
     /// Lays `later` over this table.
@@ -94,28 +107,32 @@ impl Table {
                 self.fields.push(field);
                 continue;
             };
-            let old = self.fields.remove(at).node;
-            let Field { key, place, node } = field;
-            let value = match (old.value, node.value) {
-                (Value::Table(mut old), Value::Table(new)) => {
+            let old = self.fields.remove(at).value;
+            let Field { key, place, value } = field;
+            let shape = match (old.shape, value.shape) {
+                (Shape::Table(mut old), Shape::Table(new)) => {
                     old.overlay(new);
-                    Value::Table(old)
+                    Shape::Table(old)
                 }
-                (value, new) if ADDING.contains(&key.as_str()) => {
-                    let mut items = Node { value, place: old.place }.items();
-                    items.extend(Node { value: new, place: node.place.clone() }.items());
-                    Value::List(items)
+                (shape, new) if keys::named(&key).is_some_and(|key| key.is(Trait::Adds)) => {
+                    let mut items = Value { shape, place: old.place }.items();
+                    items.extend(Value { shape: new, place: value.place.clone() }.items());
+                    Shape::List(items)
                 }
                 (_, new) => new,
             };
-            self.fields.push(Field { key, place, node: Node { value, place: node.place } });
+            self.fields.push(Field { key, place, value: Value { shape, place: value.place } });
         }
     }
 
-    pub fn take(&mut self, key: &'static str) -> Option<Node> {
+    pub fn take(&mut self, key: &'static str) -> Option<Value> {
+        debug_assert!(
+            keys::in_files().any(|it| it.name.split('.').any(|part| part == key)),
+            "`{key}` has no row in keys.rs"
+        );
         self.known.push(key);
         let at = self.fields.iter().position(|field| field.key == key)?;
-        Some(self.fields.remove(at).node)
+        Some(self.fields.remove(at).value)
     }
 
     /// Takes a single value.
@@ -124,12 +141,12 @@ impl Table {
         key: &'static str,
         parse: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<Option<T>, Error> {
-        self.take(key).map(|node| node.parse(key, parse)).transpose()
+        self.take(key).map(|value| value.parse(key, parse)).transpose()
     }
 
     /// Takes a value that may be a list.
-    pub fn items(&mut self, key: &'static str) -> Vec<Node> {
-        self.take(key).map(Node::items).unwrap_or_default()
+    pub fn items(&mut self, key: &'static str) -> Vec<Value> {
+        self.take(key).map(Value::items).unwrap_or_default()
     }
 
     /// Takes a table and reads it whole. A missing one reads as an empty one.
@@ -138,7 +155,18 @@ impl Table {
         key: &'static str,
         read: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.take(key).map_or_else(|| Ok(Self::default()), |node| node.table(key))?.read(read)
+        self.take(key).map_or_else(|| Ok(Self::default()), |value| value.table(key))?.read(read)
+    }
+
+    /// Takes the table of a [`Section`], and sets each key that it has.
+    pub fn fill<S: Section>(&mut self) -> Result<S, Error> {
+        self.section(S::NAME, |table| {
+            let mut section = S::default();
+            for key in S::KEYS {
+                table.get(key.leaf(), |text| section.set(key.leaf(), text))?;
+            }
+            Ok(section)
+        })
     }
 
     /// Reads the table with `read`, and refuses any key that it leaves.
@@ -151,7 +179,7 @@ impl Table {
     /// Refuses any key that has not been taken. A misspelt key says more than a missing one.
     pub fn refuse_unknown(&self) -> Result<(), Error> {
         let Some(field) = self.fields.first() else { return Ok(()) };
-        if environment::is_top_level(&field.key) {
+        if !field.key.contains('.') && keys::named(&field.key).is_some() {
             let why =
                 format!("`{}` does not belong here; move it above the first [section]", field.key);
             return Err(field.place.error(why));
@@ -165,47 +193,53 @@ impl Table {
     }
 }
 
-impl Node {
+impl Value {
     /// The value of a flag or a variable.
     pub fn setting(name: &str, text: impl Into<String>) -> Self {
-        Self { value: Value::Text(text.into()), place: Place::Setting(name.into()) }
+        Self { shape: Shape::Text(text.into()), place: Place::Setting(name.into()) }
     }
 
-    fn from_toml(value: toml::Spanned<DeValue<'_>>, source: &Arc<Source>) -> Self {
+    /// The values of a flag or a variable that has several.
+    pub fn settings(name: &str, texts: impl IntoIterator<Item: Into<String>>) -> Self {
+        let items = texts.into_iter().map(|text| Self::setting(name, text));
+        Self { shape: Shape::List(items.collect()), place: Place::Setting(name.into()) }
+    }
+
+    fn from_toml(value: toml::Spanned<DeValue<'_>>, source: &Arc<SourceFile>) -> Self {
         let span = value.span();
-        let value = match value.into_inner() {
-            DeValue::String(text) => Value::Text(text.into_owned()),
+        let shape = match value.into_inner() {
+            DeValue::String(text) => Shape::Text(text.into_owned()),
             DeValue::Array(items) => {
-                Value::List(items.into_iter().map(|item| Self::from_toml(item, source)).collect())
+                Shape::List(items.into_iter().map(|item| Self::from_toml(item, source)).collect())
             }
-            DeValue::Table(table) => Value::Table(Table::from_toml(table, source)),
-            _ => Value::Text(source.text[span.clone()].to_owned()),
+            DeValue::Table(table) => Shape::Table(Table::from_toml(table, source)),
+            _ => Shape::Text(source.text[span.clone()].to_owned()),
         };
-        Self { value, place: Place::File(source.clone(), span) }
+        Self { shape, place: Place::File(source.clone(), span) }
     }
 
     /// The items of a list. Any other value is a list of one.
     pub fn items(self) -> Vec<Self> {
-        match self.value {
-            Value::List(items) => items,
+        match self.shape {
+            Shape::List(items) => items,
             _ => vec![self],
         }
     }
 
-    /// As [`Self::items`], with text split at commas and white space.
+    /// As [`Self::items`], with text split at commas, spaces and line ends.
     pub fn words(self) -> Vec<Self> {
-        let split = |node: Self| match &node.value {
-            Value::Text(text) => (text.split([',', ' ', '\n']).filter(|word| !word.is_empty()))
-                .map(|word| Self { value: Value::Text(word.into()), place: node.place.clone() })
+        let split = |value: Self| match &value.shape {
+            Shape::Text(text) => (text.split([',', ' ', '\n']).filter(|word| !word.is_empty()))
+                .map(|word| Self { shape: Shape::Text(word.into()), place: value.place.clone() })
                 .collect(),
-            _ => vec![node],
+            _ => vec![value],
         };
         self.items().into_iter().flat_map(split).collect()
     }
 
     pub fn text(&self, key: &str) -> Result<&str, Error> {
-        match &self.value {
-            Value::Text(text) => Ok(text),
+        match &self.shape {
+            Shape::Text(text) => Ok(text),
             _ => Err(self.place.error(format_args!("`{key}` takes a single value here"))),
         }
     }
@@ -232,24 +266,30 @@ impl Node {
     /// As [`Self::path`], for a path that is only a part of the value.
     pub fn locate(&self, path: &Path, root: &Path) -> PathBuf {
         match &self.place {
-            Place::File(..) if path.is_absolute() => super::under(root, path),
+            Place::File(..) if path.is_absolute() => under(root, path),
             Place::File(source, _) => source.path.parent().unwrap_or(root).join(path),
             Place::Setting(_) => path.to_owned(),
         }
     }
 
     pub fn table(self, key: &str) -> Result<Table, Error> {
-        match self.value {
-            Value::Table(table) => Ok(table),
+        match self.shape {
+            Shape::Table(table) => Ok(table),
             _ => Err(self.place.error(format_args!("`{key}` is a table: write `[{key}]`"))),
         }
     }
 
     /// A table, for which a single value is short for its `main` key.
     pub fn table_or(self, main: &str) -> Table {
-        match self.value {
-            Value::Table(table) => table,
+        match self.shape {
+            Shape::Table(table) => table,
             _ => Table::with(main, self),
         }
     }
+}
+
+/// Where the node's `path` is when its files are under `root`.
+pub fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    root.join(path.strip_prefix("/").unwrap_or(path))
 }

@@ -1,12 +1,13 @@
-//! Single values: switches, choices, counts, sizes, durations and addresses.
+//! Single values: switches, choices, counts, sizes, durations and addresses, read and shown.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 use serde::Serializer;
 
-use super::DEFAULT_LISTEN;
 use crate::target::{Host, split_port};
+
+pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 3128));
 
 const DURATIONS: [(&str, u64); 5] =
     [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1_000), ("ms", 1)];
@@ -55,6 +56,14 @@ pub fn show_duration<S: Serializer>(duration: &Duration, to: S) -> Result<S::Ok,
     let whole = DURATIONS.into_iter().find(|&(_, scale)| millis.is_multiple_of(scale));
     let (unit, scale) = whole.unwrap_or(("ms", 1));
     to.collect_str(&format_args!("{}{unit}", millis / scale))
+}
+
+pub fn shown<S: Serializer>(value: &impl std::fmt::Display, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(value)
+}
+
+pub fn each_shown<S: Serializer>(values: &[impl ToString], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(values.iter().map(ToString::to_string))
 }
 
 fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {

@@ -8,10 +8,13 @@ use std::path::PathBuf;
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
-use super::read::Reader;
-use super::tree::{Node, Table};
-use super::{Error, Identity, Secret, units};
-use crate::target::{Host, Target, UrlParts, split_scheme};
+use super::environment::Environment;
+use super::error::Error;
+use super::reader::{Identity, Reader};
+use super::secret::Secret;
+use super::tree::{Table, Value};
+use super::units;
+use crate::target::{Host, Invalid, Target, UrlParts, default_port, split_scheme};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Upstream {
@@ -83,7 +86,22 @@ pub enum Auth {
     Basic,
 }
 
+impl ProxyScheme {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Http => "http",
+            Self::Https => "https",
+            Self::Socks5 => "socks5",
+        }
+    }
+}
+
 impl ProxyUrl {
+    /// The proxy at `authority`, on the scheme's port unless that names one.
+    pub fn at(scheme: ProxyScheme, authority: &str) -> Result<Self, Invalid> {
+        Ok(Self { scheme, address: Target::parse(authority, default_port(scheme.name()))? })
+    }
+
     /// Its host's address, if that takes no lookup.
     pub fn known_address(&self) -> Option<SocketAddr> {
         let ip = match &self.address.host {
@@ -97,16 +115,16 @@ impl ProxyUrl {
     pub fn parse(typed: &str) -> Result<(Self, Credentials), String> {
         let typed = typed.trim().trim_matches(['"', '\'']).trim();
         let (scheme, rest) = split_scheme(typed);
-        let (scheme, port) = match scheme.map(str::to_ascii_lowercase).as_deref() {
-            None | Some("http") => (ProxyScheme::Http, 80),
-            Some("https") => (ProxyScheme::Https, 443),
-            Some("socks5" | "socks5h") => (ProxyScheme::Socks5, 1080),
+        let scheme = match scheme.map(str::to_ascii_lowercase).as_deref() {
+            None | Some("http") => ProxyScheme::Http,
+            Some("https") => ProxyScheme::Https,
+            Some("socks5" | "socks5h") => ProxyScheme::Socks5,
             Some(_) => return Err("the scheme is not http, https, socks5 or socks5h".into()),
         };
         // The last `@` ends the password, which people do not escape.
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         let parts = UrlParts::of(rest);
-        let address = Target::parse(parts.authority, Some(port)).map_err(|why| why.to_string())?;
+        let url = Self::at(scheme, parts.authority).map_err(|why| why.to_string())?;
         if !matches!(parts.rest, "" | "/") {
             return Err("a proxy's URL has no path; give a PAC script's URL as `pac`".into());
         }
@@ -122,7 +140,7 @@ impl ProxyUrl {
             password: password.map(|password| Secret::Inline(decode(password).into())),
             ..Credentials::default()
         };
-        Ok((Self { scheme, address }, credentials))
+        Ok((url, credentials))
     }
 }
 
@@ -144,76 +162,93 @@ impl Traffic {
     }
 }
 
-impl Reader<'_> {
-    /// Reads one entry, whose keys override `shared`.
-    pub(super) fn upstream(&self, entry: Node, shared: &Table) -> Result<Upstream, Error> {
-        let place = entry.place.clone();
-        let mut table = shared.clone();
-        table.overlay(entry.table_or("url"));
-        let url = table.take("url");
-        let parsed = url.as_ref().map(|url| {
-            url.parse("upstream", |text| match text.trim().eq_ignore_ascii_case("direct") {
-                true => Ok(None),
-                false => ProxyUrl::parse(text).map(Some),
-            })
-        });
-        let (proxy, in_url) = parsed.transpose()?.flatten().unzip();
-        let traffic =
-            [("all", Traffic::All), ("tunnels", Traffic::Tunnels), ("requests", Traffic::Requests)];
-        let upstream = table.read(|table| {
-            Ok(Upstream {
-                url: proxy,
-                is_configured: true,
-                origin: url.as_ref().map_or(&place, |url| &url.place).origin().to_string(),
-                use_for: table.get("use_for", units::choice(&traffic))?.unwrap_or_default(),
-                ca_file: self.file(table, "ca_file")?,
-                pin_sha256: table.get("pin_sha256", pin)?,
-                server_name: table.get("server_name", str::parse)?,
-                client: self.identity(table, "client_cert", "client_key")?,
-                allow_plaintext: table.get("allow_plaintext", units::switch)?.unwrap_or(false),
-                credentials: self.credentials(table, in_url.unwrap_or_default())?,
-            })
-        })?;
-        let Credentials { username, password, nt_hash, .. } = &upstream.credentials;
-        if url.is_none() {
-            Err(place.error("this upstream has no `url`"))
-        } else if let (Some(proxy), None) = (&upstream.url, username)
-            && (password.is_some() || nt_hash.is_some())
-        {
-            Err(place.error(format_args!("the upstream {proxy} has a password but no `username`")))
-        } else {
-            Ok(upstream)
+/// The upstreams that `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` name.
+pub fn inherited(environment: &Environment) -> Vec<(Value, Traffic)> {
+    let first = |names: [&str; 3]| {
+        let cases = names.into_iter().flat_map(|name| [name.into(), name.to_ascii_lowercase()]);
+        cases.into_iter().find_map(|name: String| Some((environment.get(&name)?, name)))
+    };
+    let value = |(url, name): (&str, String)| Value::setting(&name, url);
+    let tunnels = first(["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"]);
+    match tunnels.zip(first(["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"])) {
+        None => Vec::new(),
+        Some((tunnels, requests)) if tunnels.0 == requests.0 => {
+            vec![(value(tunnels), Traffic::All)]
+        }
+        Some((tunnels, requests)) => {
+            vec![(value(tunnels), Traffic::Tunnels), (value(requests), Traffic::Requests)]
         }
     }
+}
 
-    /// Reads the keys that hold credentials. They override those from a URL.
-    pub(super) fn credentials(
-        &self,
-        table: &mut Table,
-        in_url: Credentials,
-    ) -> Result<Credentials, Error> {
-        let schemes = [
-            ("auto", Auth::Auto),
-            ("negotiate", Auth::Negotiate),
-            ("ntlm", Auth::Ntlm),
-            ("digest", Auth::Digest),
-            ("basic", Auth::Basic),
-        ];
-        let text = |text: &str| Ok::<String, Infallible>(text.to_owned());
-        let hash = |text: &str| match is_hex(text, 32) {
-            true => Ok(Secret::Inline(text.into())),
-            false => Err("an NT hash is 32 hexadecimal digits"),
-        };
-        Ok(Credentials {
-            username: table.get("username", text)?.or(in_url.username),
-            password: self.password(table)?.or(in_url.password),
-            auth: table.get("auth", units::choice(&schemes))?.unwrap_or_default(),
-            nt_hash: table.get("nt_hash", hash)?,
-            keytab: self.file(table, "keytab")?,
-            principal: table.get("principal", text)?,
-            spn: table.get("spn", text)?,
+/// Reads one entry, whose keys override `shared`.
+pub fn read(reader: &Reader<'_>, entry: Value, shared: &Table) -> Result<Upstream, Error> {
+    let place = entry.place.clone();
+    let mut table = shared.clone();
+    table.overlay(entry.table_or("url"));
+    let url = table.take("url");
+    let parsed = url.as_ref().map(|url| {
+        url.parse("upstream", |text| match text.trim().eq_ignore_ascii_case("direct") {
+            true => Ok(None),
+            false => ProxyUrl::parse(text).map(Some),
         })
+    });
+    let (proxy, in_url) = parsed.transpose()?.flatten().unzip();
+    let traffic =
+        [("all", Traffic::All), ("tunnels", Traffic::Tunnels), ("requests", Traffic::Requests)];
+    let upstream = table.read(|table| {
+        Ok(Upstream {
+            url: proxy,
+            is_configured: true,
+            origin: url.as_ref().map_or(&place, |url| &url.place).origin().to_string(),
+            use_for: table.get("use_for", units::choice(&traffic))?.unwrap_or_default(),
+            ca_file: reader.file(table, "ca_file")?,
+            pin_sha256: table.get("pin_sha256", pin)?,
+            server_name: table.get("server_name", str::parse)?,
+            client: reader.identity(table, "client_cert", "client_key")?,
+            allow_plaintext: table.get("allow_plaintext", units::switch)?.unwrap_or(false),
+            credentials: credentials(reader, table, in_url.unwrap_or_default())?,
+        })
+    })?;
+    let Credentials { username, password, nt_hash, .. } = &upstream.credentials;
+    if url.is_none() {
+        Err(place.error("this upstream has no `url`"))
+    } else if let (Some(proxy), None) = (&upstream.url, username)
+        && (password.is_some() || nt_hash.is_some())
+    {
+        Err(place.error(format_args!("the upstream {proxy} has a password but no `username`")))
+    } else {
+        Ok(upstream)
     }
+}
+
+/// Reads the keys that hold credentials. They override those from a URL.
+pub fn credentials(
+    reader: &Reader<'_>,
+    table: &mut Table,
+    in_url: Credentials,
+) -> Result<Credentials, Error> {
+    let schemes = [
+        ("auto", Auth::Auto),
+        ("negotiate", Auth::Negotiate),
+        ("ntlm", Auth::Ntlm),
+        ("digest", Auth::Digest),
+        ("basic", Auth::Basic),
+    ];
+    let text = |text: &str| Ok::<String, Infallible>(text.to_owned());
+    let hash = |text: &str| match is_hex(text, 32) {
+        true => Ok(Secret::Inline(text.into())),
+        false => Err("an NT hash is 32 hexadecimal digits"),
+    };
+    Ok(Credentials {
+        username: table.get("username", text)?.or(in_url.username),
+        password: reader.password(table)?.or(in_url.password),
+        auth: table.get("auth", units::choice(&schemes))?.unwrap_or_default(),
+        nt_hash: table.get("nt_hash", hash)?,
+        keytab: reader.file(table, "keytab")?,
+        principal: table.get("principal", text)?,
+        spn: table.get("spn", text)?,
+    })
 }
 
 /// Takes a fingerprint as `openssl x509 -fingerprint -sha256` or `sha256sum` prints it.
@@ -229,12 +264,7 @@ fn is_hex(text: &str, digits: usize) -> bool {
 
 impl fmt::Display for ProxyUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = match self.scheme {
-            ProxyScheme::Http => "http",
-            ProxyScheme::Https => "https",
-            ProxyScheme::Socks5 => "socks5",
-        };
-        write!(f, "{scheme}://{}", self.address)
+        write!(f, "{}://{}", self.scheme.name(), self.address)
     }
 }
 

@@ -34,6 +34,19 @@ fn config_and_list_mean_the_same_however_they_are_saved() {
 }
 
 #[test]
+fn white_space_separates_list_files_in_a_variable_but_not_in_a_flag() {
+    let files = Proxy::builder().file("a", "a.example").file("b", "b.example");
+    let files = files.file("a b", "both.example");
+
+    for name in ["FIRSTHOP_BYPASS_FILE", "FIRSTHOP_BYPASS_FILES"] {
+        for host in ["a.example", "b.example"] {
+            assert_eq!(files.clone().env(name, "a b").explain(host)["rule"], host, "{name}");
+        }
+    }
+    assert_eq!(files.flag("--bypass-file", "a b").explain("both.example")["rule"], "both.example");
+}
+
+#[test]
 fn password_is_the_same_however_it_is_saved() {
     let parent = Parent::with_login("ann", " pä ss#");
     let config =

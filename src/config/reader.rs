@@ -1,0 +1,121 @@
+//! Reads the values that name files, and the passwords that may be kept in one.
+
+use std::cell::RefCell;
+use std::convert::Infallible;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use secrecy::ExposeSecret as _;
+use serde::Serialize;
+
+use super::environment::Environment;
+use super::error::Error;
+use super::secret::Secret;
+use super::tree::{Table, Value, under};
+
+/// Where root keeps credentials, and where systemd keeps those of the running unit.
+pub const CREDENTIAL_STORE: &str = "/etc/credstore";
+const UNIT_CREDENTIALS: &str = "/run/credentials/firsthop.service";
+
+/// How much of what the configuration names has to be there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// Secrets and keys may be unreadable, as they are for a user who runs `explain`.
+    Settings,
+    Everything,
+}
+
+/// The files of a certificate chain and its private key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Identity {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+pub struct Reader<'a> {
+    pub root: PathBuf,
+    pub environment: &'a Environment,
+    pub needs: Needs,
+    pub warnings: RefCell<Vec<String>>,
+}
+
+impl Reader<'_> {
+    /// Reads `password`, `password_file` or `password_credential`.
+    pub fn password(&self, table: &mut Table) -> Result<Option<Secret>, Error> {
+        let keys = ["password", "password_file", "password_credential"];
+        let mut given = keys.map(|key| Some((key, table.take(key)?))).into_iter().flatten();
+        let Some((key, value)) = given.next() else { return Ok(None) };
+        if let Some((other, value)) = given.next() {
+            return Err(value.place.error(format_args!("give `{key}` or `{other}`, not both")));
+        }
+        let secret = match key {
+            "password" => {
+                value.parse(key, |text| Ok::<_, Infallible>(Secret::Inline(text.into())))?
+            }
+            "password_file" => Secret::File(value.path(key, &self.root)?),
+            _ => Secret::File(self.credential(value.text(key)?)),
+        };
+        if self.needs == Needs::Everything {
+            let read = secret
+                .read()
+                .map_err(|why| value.place.error(format_args!("bad `{key}`: {why}")))?;
+            // `echo secret > file` leaves such a space on Windows, but a password may have one.
+            if read.expose_secret().trim() != read.expose_secret() {
+                let what = "the password starts or ends with a space, which is part of it";
+                self.warnings.borrow_mut().push(format!("{}: {what}", value.place.origin()));
+            }
+        }
+        Ok(Some(secret))
+    }
+
+    /// A command that runs outside the unit has to look for the unit's credential.
+    fn credential(&self, name: &str) -> PathBuf {
+        if let Some(directory) = self.environment.get("CREDENTIALS_DIRECTORY") {
+            return Path::new(directory).join(name);
+        }
+        let [stored, loaded] =
+            [CREDENTIAL_STORE, UNIT_CREDENTIALS].map(|it| under(&self.root, it).join(name));
+        if loaded.exists() && !stored.exists() { loaded } else { stored }
+    }
+
+    pub fn identity(
+        &self,
+        table: &mut Table,
+        cert: &'static str,
+        key: &'static str,
+    ) -> Result<Option<Identity>, Error> {
+        match (table.take(cert), table.take(key)) {
+            (None, None) => Ok(None),
+            (Some(chain), Some(private)) => Ok(Some(Identity {
+                cert: self.readable(&chain, cert)?,
+                key: self.readable(&private, key)?,
+            })),
+            (Some(alone), None) | (None, Some(alone)) => {
+                Err(alone.place.error(format_args!("`{cert}` and `{key}` go together: give both")))
+            }
+        }
+    }
+
+    /// A path at which there has to be a file.
+    pub fn file(&self, table: &mut Table, key: &'static str) -> Result<Option<PathBuf>, Error> {
+        table.take(key).map(|value| self.readable(&value, key)).transpose()
+    }
+
+    pub fn path(&self, table: &mut Table, key: &'static str) -> Result<Option<PathBuf>, Error> {
+        table.take(key).map(|value| value.path(key, &self.root)).transpose()
+    }
+
+    pub fn readable(&self, value: &Value, key: &str) -> Result<PathBuf, Error> {
+        let path = value.path(key, &self.root)?;
+        match (self.needs, File::open(&path)) {
+            // A key pasted in place of its path must not be quoted.
+            _ if value.text(key)?.contains("-----BEGIN") => {
+                Err(value.place.error(format_args!("`{key}` takes the path of a file")))
+            }
+            (Needs::Everything, Err(why)) => {
+                Err(value.place.error(format_args!("cannot read {}: {why}", path.display())))
+            }
+            _ => Ok(path),
+        }
+    }
+}
