@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
-use super::{SECRET, assert_no_secret, assert_one_line, write};
+use super::checks::{SECRET, assert_no_secret, assert_one_line, write};
 use crate::config::{Config, Environment, Flags, Needs};
 use crate::route::list::{self, Meaning};
 use crate::text;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::Path;
 
-use super::{SECRET, assert_no_secret, assert_one_line};
+use super::checks::{SECRET, assert_no_secret, assert_one_line};
 use crate::config::{Config, Environment, Flags, Needs};
 use crate::net::hosts_file;
 use crate::node::go_proxy::{self, NoProxy};

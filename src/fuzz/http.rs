@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use ::http::Uri;
 
-use super::{assert_canonical, assert_one_line};
+use super::checks::{assert_canonical, assert_one_line};
 use crate::inbound::head::{Head, Kind, redirected_target};
 use crate::inbound::sniff::SniffedHost;
 use crate::net::http::Framing;

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
-use super::assert_one_line;
+use super::checks::assert_one_line;
 use crate::upstream::auth::digest::Nonce;
 use crate::upstream::auth::{Offer, ntlm};
 

@@ -3,7 +3,7 @@
 use std::hash::RandomState;
 use std::path::Path;
 
-use super::{assert_no_secret, assert_one_line, write};
+use super::checks::{assert_no_secret, assert_one_line, write};
 use crate::discover::scan::Scanner;
 use crate::node::files::Files;
 use crate::node::service::Manager;

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use super::{assert_no_secret, assert_one_line, write};
+use super::checks::{assert_no_secret, assert_one_line, write};
 use crate::config::PacSource;
 use crate::discover::kube::objects::{Kind, Object};
 use crate::discover::state::State;

@@ -3,9 +3,9 @@
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use secrecy::ExposeSecret as _;
 
-use super::{SECRET, assert_canonical, assert_no_secret};
+use super::checks::{SECRET, assert_canonical, assert_no_secret};
 use crate::config::ProxyUrl;
-use crate::pac::Answer;
+use crate::pac::ProxyList;
 use crate::pac::fetch::decode;
 use crate::target::{Host, Name, Target, UrlParts};
 
@@ -52,18 +52,18 @@ fn password(text: &str) {
 }
 
 fn answer(text: &str) {
-    if let Ok(answer) = Answer::parse(text) {
+    if let Ok(answer) = ProxyList::parse(text) {
         let first = text.split(';').map(str::trim).find(|entry| !entry.is_empty());
         let says_direct = first.is_some_and(|entry| entry.eq_ignore_ascii_case("direct"));
         assert_eq!(answer.hops()[0].is_none(), says_direct);
         answer.hops().iter().flatten().for_each(|url| assert_canonical(&url.address));
         assert_eq!(
-            Answer::parse(&answer.to_string()).as_ref().map(Answer::hops),
+            ProxyList::parse(&answer.to_string()).as_ref().map(ProxyList::hops),
             Ok(answer.hops())
         );
     }
     if !text.contains(SECRET) {
-        let answer = Answer::parse(&format!("PROXY me:{SECRET}@{text}"));
+        let answer = ProxyList::parse(&format!("PROXY me:{SECRET}@{text}"));
         assert_no_secret(&answer.map_or_else(|fault| fault.to_string(), |it| it.to_string()));
     }
 }

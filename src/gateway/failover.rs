@@ -6,7 +6,7 @@ use super::route::Route;
 use super::scripted::Scripted;
 use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure, Phase};
-use crate::pac::Answer;
+use crate::pac::ProxyList;
 use crate::route::{Action, Client, Way};
 use crate::telemetry::Trail;
 use crate::upstream::{self, Upstream};
@@ -96,7 +96,7 @@ impl NextHops {
                 || self.configured(route.traffic).all(|next| matches!(next, Next::Direct)))
     }
 
-    fn scripted_hops(&self, route: &Route<'_>, answer: &Answer) -> Result<Vec<Next>, Failure> {
+    fn scripted_hops(&self, route: &Route<'_>, answer: &ProxyList) -> Result<Vec<Next>, Failure> {
         let proxies = answer.hops().iter().flatten();
         let by_proxy = |url| self.proxy(url, route.traffic).map(Next::Proxy);
         match (&route.decision.rule, proxies.clone().next()) {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::route::Route;
 use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure};
-use crate::pac::{Answer, Fault, Pac, Question, Role};
+use crate::pac::{Arguments, Fault, Mode, Pac, ProxyList};
 use crate::upstream::{self, Upstream};
 
 /// How many of the script's own proxies keep their health and authentication between requests.
@@ -31,7 +31,7 @@ impl Scripted {
     /// Starts loading the script for a daemon, in place of the one that `previous` has.
     pub fn take_over(&self, previous: Option<&Self>) {
         let previous = previous.and_then(|scripted| scripted.pac.get()?.as_ref());
-        let start = || Pac::start(&self.config, &self.context.dialer, Role::Daemon, previous);
+        let start = || Pac::start(&self.config, &self.context.dialer, Mode::Daemon, previous);
         self.pac.get_or_init(start);
     }
 
@@ -50,13 +50,13 @@ impl Scripted {
     }
 
     /// Asks the script about `route`. `path` is a plain request's path and query.
-    pub async fn ask(&self, route: &Route<'_>, path: &str) -> Option<Result<Answer, Fault>> {
-        let start = || Pac::start(&self.config, &self.context.dialer, Role::Command, None);
-        let question = match route.traffic {
-            Traffic::Requests => Question::request(route.target, path),
-            _ => Question::tunnel(route.target),
+    pub async fn ask(&self, route: &Route<'_>, path: &str) -> Option<Result<ProxyList, Fault>> {
+        let start = || Pac::start(&self.config, &self.context.dialer, Mode::Command, None);
+        let arguments = match route.traffic {
+            Traffic::Requests => Arguments::request(route.target, path),
+            _ => Arguments::tunnel(route.target),
         };
-        Some(self.pac.get_or_init(start).as_ref()?.ask(&question).await)
+        Some(self.pac.get_or_init(start).as_ref()?.ask(&arguments).await)
     }
 
     /// The upstream for a proxy that only the script names.

@@ -6,11 +6,13 @@ use std::rc::Rc;
 use rquickjs::context::EvalOptions;
 use rquickjs::{Coerced, Context, Ctx, Function, Persistent, Runtime, Value};
 
-use super::leash::RunControl;
-use super::{Fault, Question, helpers};
+use super::arguments::Arguments;
+use super::control::RunControl;
+use super::fault::Fault;
+use super::helpers;
 
-/// How deep a script may recurse, and its parser: each `else if` nests. The thread needs a larger
-/// stack than this. rquickjs takes more than 16 MiB for no limit at all.
+/// The stack for a script and for its parser, which recurses at each `else if`. The thread's own
+/// stack has to be larger. It cannot pass 16 MiB, because rquickjs takes that to mean no limit.
 pub const STACK: usize = 8 << 20;
 
 /// How the script appears in a stack trace.
@@ -20,8 +22,8 @@ const FILE: &str = "PAC";
 const ENTRY: &str = "typeof FindProxyForURLEx == 'function' ? FindProxyForURLEx
     : typeof FindProxyForURL == 'function' ? FindProxyForURL : undefined";
 
-/// The leash of the run in progress, which the engine's callbacks share with its thread.
-pub type Slot = Rc<RefCell<RunControl>>;
+/// The control of the run in progress, which the engine's callbacks share with its thread.
+pub type SharedControl = Rc<RefCell<RunControl>>;
 
 pub struct Engine {
     // Declared first, since it must be dropped before its context.
@@ -31,10 +33,10 @@ pub struct Engine {
 
 impl Engine {
     /// Runs the top level of `text`, with `memory` bytes for it and for all later calls.
-    pub fn load(text: &str, memory: usize, leash: &Slot) -> Result<Self, Fault> {
+    pub fn load(text: &str, memory: usize, control: &SharedControl) -> Result<Self, Fault> {
         let runtime = Runtime::new().map_err(|_| Fault::Memory)?;
         let context = Context::full(&runtime).map_err(|_| Fault::Memory)?;
-        let (for_lookups, for_ticks) = (leash.clone(), leash.clone());
+        let (for_lookups, for_ticks) = (control.clone(), control.clone());
         let resolve = move |name| for_lookups.borrow_mut().resolve(name);
         context.with(|ctx| {
             let statics = if may_read_statics(text) { include_str!("statics.js") } else { "" };
@@ -60,9 +62,9 @@ impl Engine {
         Ok(Self { entry, context })
     }
 
-    pub fn call(&self, question: &Question) -> Result<String, Fault> {
+    pub fn call(&self, arguments: &Arguments) -> Result<String, Fault> {
         self.context.with(|ctx| {
-            let arguments = (question.url.as_str(), question.host.as_str());
+            let arguments = (arguments.url.as_str(), arguments.host.as_str());
             let value: Value = (self.entry.clone().restore(&ctx))
                 .and_then(|entry| entry.call(arguments))
                 .map_err(|error| fault(&ctx, error))?;

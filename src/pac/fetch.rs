@@ -7,16 +7,17 @@ use bytes::Bytes;
 use encoding_rs::{Encoding, WINDOWS_1252};
 use http::header::{ACCEPT, CONNECTION, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
 use http::{Request, Response, StatusCode};
-use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
-use hyper_util::rt::TokioIo;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use tokio::task::spawn_blocking;
 
 use crate::failure::Hop;
 use crate::net::Dialer;
-use crate::net::tls::{Connector, Trust};
-use crate::target::{Target, UrlParts};
+use crate::net::http::client;
+use crate::net::tls::Connector;
+use crate::target::UrlParts;
 use crate::text;
 
-const REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 /// Its text never holds the URL's path or query, which may be a secret.
 type Why = Box<dyn Error + Send + Sync>;
@@ -25,104 +26,91 @@ pub struct Fetcher<'a> {
     pub dialer: &'a Dialer,
     /// Roots on top of the system's.
     pub ca_file: Option<&'a Path>,
-    pub largest: usize,
-}
-
-struct Url {
-    secure: bool,
-    authority: String,
-    /// With the query.
-    path: String,
+    pub max_size: usize,
 }
 
 impl Fetcher<'_> {
     pub async fn fetch(&self, url: &str) -> Result<String, Why> {
         let limit = self.dialer.timeouts.upstream;
-        let text = tokio::time::timeout(limit, self.follow(Url::parse(url)?)).await;
+        let text = tokio::time::timeout(limit, self.follow(url.to_owned())).await;
         text.map_err(|_| format!("its server did not send it within {limit:?}"))?
     }
 
-    async fn follow(&self, mut url: Url) -> Result<String, Why> {
-        for _ in 0..=REDIRECTS {
-            let response = self.get(&url).await?;
-            let field = |name| response.headers().get(name)?.to_str().ok();
-            match (response.status(), field(LOCATION)) {
-                (StatusCode::OK, _) => return Ok(decode(response.body(), field(CONTENT_TYPE))),
-                (status, Some(location)) if status.is_redirection() => url = url.join(location)?,
-                (status, _) => return Err(format!("{} answered {status}", url.authority).into()),
+    async fn follow(&self, mut url: String) -> Result<String, Why> {
+        for _ in 0..=MAX_REDIRECTS {
+            let parts = UrlParts::of(&url);
+            let (head, body) = self.get(parts).await?.into_parts();
+            let field = |name| head.headers.get(name)?.to_str().ok();
+            match (head.status, field(LOCATION)) {
+                (StatusCode::OK, _) => {
+                    let content_type = field(CONTENT_TYPE).map(str::to_owned);
+                    return Ok(
+                        spawn_blocking(move || decode(&body, content_type.as_deref())).await?
+                    );
+                }
+                (status, Some(location)) if status.is_redirection() => {
+                    url = redirect(parts, location)?
+                }
+                (status, _) => return Err(format!("{} answered {status}", parts.authority).into()),
             }
         }
-        Err(format!("its server answered with more than {REDIRECTS} redirects").into())
+        Err(format!("its server answered with more than {MAX_REDIRECTS} redirects").into())
     }
 
     /// Reads the body only of a 200.
-    async fn get(&self, url: &Url) -> Result<Response<Bytes>, Why> {
-        let target = Target::parse(&url.authority, Some(if url.secure { 443 } else { 80 }))?;
+    async fn get(&self, url: UrlParts<'_>) -> Result<Response<Bytes>, Why> {
+        let target = url.target("http")?;
         let hop = Hop::Origin(target.clone());
-        let request = Request::get(&url.path)
-            .header(HOST, &url.authority)
+        let slash = if url.rest.starts_with('/') { "" } else { "/" };
+        let request = Request::get(format!("{slash}{}", url.path_and_query().replace(' ', "%20")))
+            .header(HOST, url.authority)
             .header(USER_AGENT, concat!("firsthop/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, "application/x-ns-proxy-autoconfig, */*")
             .header(CONNECTION, "close")
-            .body(Empty::<Bytes>::new())?;
+            .body(String::new())?;
 
         let mut stream = self.dialer.dial(&target, &hop).await?;
-        if url.secure {
-            let connector = Connector::new(Trust::system(self.ca_file)?, None)?;
+        if url.is(&["https"]) {
+            let connector = Connector::system(self.ca_file).await?;
             stream =
                 connector.connect(stream, &target.host, &hop, self.dialer.timeouts.tls).await?;
         }
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        // It ends when the sender and the body are dropped.
-        tokio::spawn(connection);
-
-        let response = sender.send_request(request).await;
+        let response = client::send(stream, request).await;
         let (head, body) =
             response.map_err(|why| format!("{target} broke off: {why}"))?.into_parts();
         if head.status != StatusCode::OK {
             return Ok(Response::from_parts(head, Bytes::new()));
         }
-        match Limited::new(body, self.largest).collect().await {
+        match Limited::new(body, self.max_size).collect().await {
             Ok(body) => Ok(Response::from_parts(head, body.to_bytes())),
             Err(why) if why.is::<LengthLimitError>() => {
-                Err(format!("it is larger than {} bytes (limits.pac_size)", self.largest).into())
+                Err(format!("it is larger than {} bytes (limits.pac_size)", self.max_size).into())
             }
             Err(why) => Err(format!("{target} broke off: {why}").into()),
         }
     }
 }
 
-impl Url {
-    fn parse(text: &str) -> Result<Self, Why> {
-        let UrlParts { scheme, authority, rest } = UrlParts::of(text);
-        let secure = match scheme.map(str::to_ascii_lowercase).as_deref() {
-            Some("http") => false,
-            Some("https") => true,
-            _ => return Err("a redirect leads to neither http:// nor https://".into()),
-        };
-        let path = rest.split('#').next().unwrap_or(rest).replace(' ', "%20");
-        let path = if path.starts_with('/') { path } else { format!("/{path}") };
-        Ok(Self { secure, authority: authority.to_owned(), path })
-    }
-
-    /// Where a redirect from here leads (RFC 3986, 5.2). Dot segments are left to the server.
-    fn join(&self, location: &str) -> Result<Self, Why> {
-        let scheme = if self.secure { "https" } else { "http" };
-        let path = self.path.split('?').next().unwrap_or(&self.path);
-        let directory = path.trim_end_matches(|c| c != '/');
-        let origin = format!("{scheme}://{}", self.authority);
-        let next = Self::parse(&match location.as_bytes() {
-            _ if UrlParts::of(location).scheme.is_some() => location.to_owned(),
-            [b'/', b'/', ..] => format!("{scheme}:{location}"),
-            [b'/', ..] => format!("{origin}{location}"),
-            [b'?', ..] => format!("{origin}{path}{location}"),
-            _ => format!("{origin}{directory}{location}"),
-        })?;
-        if self.secure && !next.secure {
-            return Err(format!("{} redirects from https:// to http://", self.authority).into());
+/// Where a redirect from `url` leads (RFC 3986, 5.2). Dot segments are left to the server.
+fn redirect(url: UrlParts<'_>, location: &str) -> Result<String, Why> {
+    let scheme = url.scheme.unwrap_or_default();
+    let origin = format!("{scheme}://{}", url.authority);
+    let directory = url.path().rsplit_once('/').map_or("", |(directory, _)| directory);
+    let next = match location.as_bytes() {
+        _ if UrlParts::of(location).scheme.is_some() => location.to_owned(),
+        [b'/', b'/', ..] => format!("{scheme}:{location}"),
+        [b'/', ..] => format!("{origin}{location}"),
+        [b'?', ..] => format!("{origin}{}{location}", url.path()),
+        _ => format!("{origin}{directory}/{location}"),
+    };
+    match UrlParts::of(&next) {
+        to if !to.is(&["http", "https"]) => {
+            Err("a redirect leads to neither http:// nor https://".into())
         }
-        Ok(next)
+        to if url.is(&["https"]) && to.is(&["http"]) => {
+            Err(format!("{} redirects from https:// to http://", url.authority).into())
+        }
+        _ => Ok(next),
     }
 }
 
@@ -142,6 +130,22 @@ fn charset(content_type: &str) -> Option<&'static Encoding> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_redirect_is_resolved_against_its_url() {
+        for (url, location, next) in [
+            ("http://a/b/c?d/e", "f", "http://a/b/f"),
+            ("http://a", "f", "http://a/f"),
+            ("http://a/b/c?d#e", "?f", "http://a/b/c?f"),
+            ("http://a:1/b/c", "/f", "http://a:1/f"),
+            ("https://a/b", "//f/g", "https://f/g"),
+        ] {
+            assert_eq!(redirect(UrlParts::of(url), location).unwrap(), next);
+        }
+        for location in ["HTTP://a/", "ftp://a/"] {
+            assert!(redirect(UrlParts::of("https://a/"), location).is_err(), "{location}");
+        }
+    }
 
     #[test]
     fn every_encoding_gives_the_same_text() {

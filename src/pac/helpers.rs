@@ -99,8 +99,8 @@ fn is_in_net(list: &str, net: &str) -> bool {
 /// IPv6 first, each family in ascending order, and each address spelled as it was.
 fn sort_addresses(list: &str) -> Option<String> {
     // Sorting takes many times the list's size, which the engine's memory limit does not see.
-    const LONGEST: usize = 64 << 10;
-    if list.len() > LONGEST {
+    const MAX_LENGTH: usize = 64 << 10;
+    if list.len() > MAX_LENGTH {
         return None;
     }
     let texts = list.split(';').map(str::trim).filter(|text| !text.is_empty());

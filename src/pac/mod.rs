@@ -1,14 +1,20 @@
 //! Proxy auto-configuration: a script that picks the next hops for whatever no rule decides.
+//!
+//! [`Pac`] keeps one configuration's script fresh. The `loader` reads it from its file, its URL
+//! (`fetch`) or the stored copy (`store`). A `script` shares a `pool` of `worker` threads among its
+//! callers. Each worker has an `engine`, and `control` lets the caller stop a run or answer its
+//! lookups. Scripts never run on the threads that carry traffic.
 
-mod answer;
+mod arguments;
+mod control;
 mod engine;
 mod fault;
 pub(crate) mod fetch;
 mod helpers;
-mod leash;
+mod loader;
 mod pool;
+mod proxy_list;
 mod script;
-mod source;
 pub mod store;
 mod worker;
 
@@ -20,27 +26,30 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-pub use self::answer::{Answer, Question};
+pub use self::arguments::Arguments;
 pub use self::fault::Fault;
+use self::loader::Loader;
+pub use self::proxy_list::ProxyList;
 use self::script::Script;
-use self::source::Source;
+pub use self::{Arguments as Question, Mode as Role};
 use crate::config::{self, Config};
 use crate::net::{Dialer, Resolver};
 use crate::target::Name;
 
-/// Doubled after each failure in a row.
+/// The pause before the next attempt to load the script doubles with each failure in a row.
 const RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const MAX_RETRY: Duration = Duration::from_secs(30);
 
 /// The script of one configuration.
 pub struct Pac {
-    source: Arc<Source>,
+    loader: Arc<Loader>,
     state: watch::Sender<State>,
     refresher: JoinHandle<()>,
 }
 
+/// Which kind of process loads the script.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum Mode {
     /// Keeps the stored copy up to date, and serves from it while the URL is being asked.
     Daemon,
     /// Writes nothing, and gives the URL a chance before it answers from the stored copy.
@@ -60,39 +69,39 @@ impl Pac {
     pub fn start(
         config: &Config,
         dialer: &Arc<Dialer>,
-        role: Role,
+        mode: Mode,
         previous: Option<&Self>,
     ) -> Option<Self> {
         previous.inspect(|previous| previous.stop());
-        let source = Arc::new(Source::new(config, dialer.clone())?);
+        let loader = Arc::new(Loader::new(config, dialer.clone())?);
         let script = match previous {
             Some(previous) => previous.state.borrow().script.clone(),
-            None => Err(Fault::Unavailable(format!("{source} has not answered yet"))),
+            None => Err(Fault::Unavailable(format!("{loader} has not answered yet"))),
         };
         let is_same =
-            previous.is_some_and(|it| it.source.settings.source == source.settings.source);
-        let is_pending = source.is_file() || script.is_err() || !is_same;
+            previous.is_some_and(|it| it.loader.settings.source == loader.settings.source);
+        let is_pending = loader.is_file() || script.is_err() || !is_same;
         let state = watch::Sender::new(State { script, is_pending });
-        let refresher = tokio::spawn(refresh(source.clone(), state.clone(), role));
-        Some(Self { source, state, refresher })
+        let refresher = tokio::spawn(refresh(loader.clone(), state.clone(), mode));
+        Some(Self { loader, state, refresher })
     }
 
     /// Loads the script if it is a file.
     pub async fn check_file(config: &Config) -> Result<(), config::Error> {
         let dialer = Dialer::new(config, Resolver::new(config), Vec::new());
-        let Some(source) = Source::new(config, dialer).filter(Source::is_file) else {
+        let Some(loader) = Loader::new(config, dialer).filter(Loader::is_file) else {
             return Ok(());
         };
         let error =
-            |fault: Fault| config::Error::new(format_args!("{source}: {}", fault.failure()));
-        source.current().await.map(drop).map_err(error)
+            |fault: Fault| config::Error::new(format_args!("{loader}: {}", fault.failure()));
+        loader.current().await.map(drop).map_err(error)
     }
 
-    pub async fn ask(&self, question: &Question) -> Result<Answer, Fault> {
+    pub async fn ask(&self, arguments: &Arguments) -> Result<ProxyList, Fault> {
         let mut state = self.state.subscribe();
-        _ = tokio::time::timeout(self.source.timeout, state.wait_for(|it| !it.is_pending)).await;
+        _ = tokio::time::timeout(self.loader.timeout, state.wait_for(|it| !it.is_pending)).await;
         let script = state.borrow().script.clone()?;
-        let (resolver, late) = (self.source.resolver(), Mutex::new(Vec::new()));
+        let (resolver, late) = (self.loader.resolver(), Mutex::new(Vec::new()));
         let resolve = async |name: Name| {
             let addresses = resolver.glance(&name).await;
             if addresses.is_empty() && resolver.is_unanswered(&name) {
@@ -100,14 +109,14 @@ impl Pac {
             }
             addresses
         };
-        let answer = script.ask(question, resolve).await?;
+        let answer = script.ask(arguments, resolve).await?;
         let late = late.into_inner();
         if late.is_empty() || !is_direct(&answer) {
             return Ok(answer);
         }
         // A slow answer must not pass for an unknown name where that lets traffic past the proxy.
-        join_all(late.iter().map(|name| resolver.await_answer(name, self.source.timeout))).await;
-        let answer = script.ask(question, |name| self.source.resolve(name)).await?;
+        join_all(late.iter().map(|name| resolver.await_answer(name, self.loader.timeout))).await;
+        let answer = script.ask(arguments, |name| self.loader.resolve(name)).await?;
         if let Some(name) = late.iter().find(|it| is_direct(&answer) && resolver.is_unanswered(it))
         {
             tracing::warn!(%name, "the PAC script says DIRECT while DNS has not answered it");
@@ -117,7 +126,7 @@ impl Pac {
 
     /// Where the script comes from, and why none is in force.
     pub fn status(&self) -> (String, Result<(), Fault>) {
-        (self.source.to_string(), self.state.borrow().script.clone().map(drop))
+        (self.loader.to_string(), self.state.borrow().script.clone().map(drop))
     }
 
     /// Ends the refreshing. Open connections may hold this value long after a reload.
@@ -133,59 +142,61 @@ impl Drop for Pac {
     }
 }
 
-fn is_direct(answer: &Answer) -> bool {
+fn is_direct(answer: &ProxyList) -> bool {
     matches!(answer.hops(), [None, ..])
 }
 
-async fn refresh(source: Arc<Source>, state: watch::Sender<State>, role: Role) {
+async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
     let settle = |script| state.send_replace(State { script, is_pending: false });
     let in_force = || state.borrow().script.clone().ok();
     let restore = async || {
         if in_force().is_none()
-            && let Some(script) = source.stored().await
+            && let Some(script) = loader.stored().await
         {
             state.send_replace(State {
                 script: Ok(Arc::new(script)),
-                is_pending: role == Role::Command,
+                is_pending: mode == Mode::Command,
             });
         }
     };
-    // A server may hang, so its stored copy serves meanwhile. A file gets the first word.
-    if !source.is_file() {
+    // A server may hang, so the stored copy serves while it is asked. A file answers at once, so
+    // its stored copy is needed only if it fails.
+    if !loader.is_file() {
         restore().await;
     }
     let (mut retry, mut last) = (RETRY, None);
     loop {
-        let loaded = source.current().await.map(Arc::new);
+        let loaded = loader.current().await.map(Arc::new);
         let outcome = Some(loaded.clone().map(|script| script.text().clone()));
         let is_news = outcome != last;
         let pause = match loaded {
-            // The same text replaces itself too: its top level may have asked which network this is.
+            // A script replaces the last one even if its text is the same, because its top level
+            // may have stored which network the host was on.
             Ok(script) => {
                 settle(Ok(script.clone()));
-                if is_news && role == Role::Daemon {
-                    source.store(&script).await;
-                    tracing::info!(%source, "PAC script loaded");
+                if is_news && mode == Mode::Daemon {
+                    loader.store(&script).await;
+                    tracing::info!(source = %loader, "PAC script loaded");
                 }
                 retry = RETRY;
-                source.settings.refresh
+                loader.settings.refresh
             }
             Err(fault) => {
-                if last.is_none() && source.is_file() {
+                if last.is_none() && loader.is_file() {
                     restore().await;
                 }
                 let kept = in_force();
                 let remark = if kept.is_some() { "; using the last good copy" } else { "" };
                 settle(kept.ok_or_else(|| fault.clone()));
                 if is_news {
-                    tracing::warn!(%source, "the PAC script {fault}{remark}");
+                    tracing::warn!(source = %loader, "the PAC script {fault}{remark}");
                 }
-                retry = LONGEST_RETRY.min(2 * retry);
+                retry = MAX_RETRY.min(2 * retry);
                 retry
             }
         };
         last = outcome;
-        tokio::time::sleep(pause.min(source.settings.refresh)).await;
+        tokio::time::sleep(pause.min(loader.settings.refresh)).await;
     }
 }
 

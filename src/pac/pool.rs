@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::worker::Worker;
@@ -39,7 +39,7 @@ impl Pool {
     pub async fn lease(self: &Arc<Self>) -> io::Result<Lease> {
         let (sender, receiver) = oneshot::channel();
         {
-            let mut state = self.state();
+            let mut state = self.state.lock();
             if state.idle.is_empty() && state.started < THREADS {
                 state.idle.push(Worker::spawn(self.text.clone(), self.memory)?);
                 state.started += 1;
@@ -52,15 +52,11 @@ impl Pool {
         }
         receiver.await.map_err(io::Error::other)
     }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
-    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut state = self.pool.state();
+        let mut state = self.pool.state.lock();
         if std::thread::panicking() {
             state.started -= 1;
             return;

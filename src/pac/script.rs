@@ -13,23 +13,38 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{OwnedMutexGuard, Semaphore, SemaphorePermit, oneshot};
 
-use super::leash::{Known, Request, RunControl};
+use super::arguments::Arguments;
+use super::control::{Lookups, Request, RunControl};
+use super::fault::Fault;
 use super::pool::{Pool, THREADS};
+use super::proxy_list::ProxyList;
 use super::worker::{Job, Outcome};
-use super::{Answer, Fault, Question};
 use crate::target::Name;
 
 const SLOW_THREADS: usize = THREADS / 2;
-const LOOKUPS: usize = 100;
+const MAX_LOOKUPS: usize = 100;
 
 pub struct Script {
     pool: Arc<Pool>,
     timeout: Duration,
     slow_threads: Semaphore,
     /// Runs for one URL take turns, so a client that keeps retrying holds one thread at most.
-    turns: Mutex<HashMap<u64, Weak<Semaphore>>>,
+    turns: Mutex<HashMap<u64, Weak<Turn>>>,
+}
+
+type Turn = tokio::sync::Mutex<()>;
+
+/// One call of the script, with what it keeps when a run is stopped and starts over.
+struct Call<'a, T> {
+    /// `None` runs only the top level.
+    arguments: Option<&'a Arguments>,
+    /// Reads what the script returns. That may be huge, so the script's thread does it.
+    read: fn(&str) -> Result<T, Fault>,
+    turn: Arc<OwnedMutexGuard<()>>,
+    lookups: Lookups,
+    slow_permit: Option<SemaphorePermit<'a>>,
 }
 
 impl Script {
@@ -46,7 +61,7 @@ impl Script {
             slow_threads: Semaphore::new(SLOW_THREADS),
             turns: Mutex::default(),
         };
-        script.evaluate(None, resolve).await?;
+        script.call(None, resolve, |_| Ok(())).await?;
         Ok(script)
     }
 
@@ -56,23 +71,24 @@ impl Script {
 
     pub async fn ask<F: Future<Output = Vec<IpAddr>>>(
         &self,
-        question: &Question,
+        arguments: &Arguments,
         resolve: impl Fn(Name) -> F,
-    ) -> Result<Answer, Fault> {
-        Answer::parse(&self.evaluate(Some(question), resolve).await?)
+    ) -> Result<ProxyList, Fault> {
+        self.call(Some(arguments), resolve, ProxyList::parse).await
     }
 
-    async fn evaluate<F: Future<Output = Vec<IpAddr>>>(
+    async fn call<T: Send + 'static, F: Future<Output = Vec<IpAddr>>>(
         &self,
-        question: Option<&Question>,
+        arguments: Option<&Arguments>,
         resolve: impl Fn(Name) -> F,
-    ) -> Result<String, Fault> {
+        read: fn(&str) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let runs = async {
-            let turn = Arc::new(self.turn(question).acquire_owned().await.ok());
-            let (mut known, mut slow) = (Known::new(), None);
+            let turn = Arc::new(self.turn(arguments).lock_owned().await);
+            let mut call =
+                Call { arguments, read, turn, lookups: Lookups::new(), slow_permit: None };
             loop {
-                let run = self.run(question, &turn, &mut known, &mut slow, &resolve);
-                if let Some(result) = run.await {
+                if let Some(result) = self.run(&mut call, &resolve).await {
                     return result;
                 }
             }
@@ -81,29 +97,28 @@ impl Script {
         answer.unwrap_or(Err(Fault::Timeout(self.timeout)))
     }
 
-    /// One run from the start. If it had to be stopped, this waits for what it lacked, and leaves
-    /// that in `known` or `slow` for the next.
-    async fn run<'a, F: Future<Output = Vec<IpAddr>>>(
+    /// Runs `call` from the start. If the run has to be stopped, this waits for what it lacked,
+    /// leaves that in `call` for the next run, and gives `None`.
+    async fn run<'a, T: Send + 'static, F: Future<Output = Vec<IpAddr>>>(
         &'a self,
-        question: Option<&Question>,
-        turn: &Arc<Option<OwnedSemaphorePermit>>,
-        known: &mut Known,
-        slow: &mut Option<SemaphorePermit<'a>>,
+        call: &mut Call<'a, T>,
         resolve: impl Fn(Name) -> F,
-    ) -> Outcome {
+    ) -> Option<Result<T, Fault>> {
+        let Call { arguments, read, ref turn, ref mut lookups, slow_permit: ref mut slow } = *call;
         let lease = match self.pool.lease().await {
             Ok(lease) => lease,
             Err(error) => return Some(Err(Fault::Thread(error.to_string()))),
         };
-        let (leash, mut requests) = RunControl::new(known.clone());
+        let (control, mut requests) = RunControl::new(lookups.clone());
         let (sender, mut outcome) = oneshot::channel();
         // These are held until the thread is free, which may be after the requester has given up.
         let (worker, held) = (lease.worker.clone(), (lease, turn.clone()));
-        let finish = Box::new(move |outcome| {
+        let finish = Box::new(move |outcome: Outcome| {
+            let outcome = outcome.map(|result| read(&result?));
             drop(held);
             _ = sender.send(outcome);
         });
-        worker.start(Job { question: question.cloned(), leash, finish });
+        worker.start(Job { arguments: arguments.cloned(), control, finish });
         loop {
             let request = tokio::select! {
                 Some(request) = requests.recv() => request,
@@ -112,15 +127,15 @@ impl Script {
                 }
             };
             match request {
-                Request::Lookup(..) if known.len() >= LOOKUPS => {
-                    return Some(Err(Fault::TooManyLookups(LOOKUPS)));
+                Request::Lookup(..) if lookups.len() >= MAX_LOOKUPS => {
+                    return Some(Err(Fault::TooManyLookups(MAX_LOOKUPS)));
                 }
                 Request::Lookup(name, reply) => {
                     let mut lookup = pin!(resolve(name.clone()));
                     let cached = lookup.as_mut().now_or_never();
                     let reply = (cached.is_some() || self.may_be_slow(slow)).then_some(reply);
                     let addresses = if let Some(cached) = cached { cached } else { lookup.await };
-                    known.insert(name, addresses.clone());
+                    lookups.insert(name, addresses.clone());
                     _ = reply?.send(addresses);
                 }
                 Request::MoreTime(reply) if self.may_be_slow(slow) => _ = reply.send(()),
@@ -133,22 +148,24 @@ impl Script {
         }
     }
 
+    /// Whether the call has, or can now take, one of the threads that slow runs may hold.
     fn may_be_slow<'a>(&'a self, slow: &mut Option<SemaphorePermit<'a>>) -> bool {
         *slow = slow.take().or_else(|| self.slow_threads.try_acquire().ok());
         slow.is_some()
     }
 
-    fn turn(&self, question: Option<&Question>) -> Arc<Semaphore> {
+    fn turn(&self, arguments: Option<&Arguments>) -> Arc<Turn> {
         let mut turns = self.turns.lock();
+        // Dead entries are swept only when the map would grow, which keeps the cost for each constant.
         if turns.len() == turns.capacity() {
             turns.retain(|_, turn| turn.strong_count() > 0);
             let in_use = turns.len();
             turns.reserve(in_use);
         }
-        let key = turns.hasher().hash_one(question.map(|question| &question.url));
+        let key = turns.hasher().hash_one(arguments.map(|arguments| &arguments.url));
         let entry = turns.entry(key).or_default();
         entry.upgrade().unwrap_or_else(|| {
-            let turn = Arc::new(Semaphore::new(1));
+            let turn = Arc::default();
             *entry = Arc::downgrade(&turn);
             turn
         })

@@ -6,7 +6,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use crate::config::PacSource;
-use crate::sys::file::write_atomic;
+use crate::sys::state;
 
 const VERSION: u32 = 1;
 
@@ -55,6 +55,6 @@ impl Store {
         let stored =
             Stored { version: VERSION, source: self.source.clone(), script: script.into() };
         // The URL may hold a token.
-        write_atomic(&self.path, &serde_json::to_vec(&stored)?, 0o600)
+        state::write(&self.path, &serde_json::to_vec(&stored)?, 0o600)
     }
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::{Semaphore, mpsc};
 
+use super::arguments::Arguments;
+use super::fault::Fault;
 use super::script::Script;
-use super::{Fault, Question};
 use crate::target::{Name, Target};
 
 const TIMEOUT: Duration = Duration::from_mins(2);
@@ -33,12 +34,12 @@ fn function(body: &str) -> String {
     format!("function FindProxyForURL(url, host) {{ {body} }}")
 }
 
-fn question(host: &str) -> Question {
-    Question::tunnel(&Target::parse(host, Some(443)).unwrap())
+fn arguments(host: &str) -> Arguments {
+    Arguments::tunnel(&Target::parse(host, Some(443)).unwrap())
 }
 
 async fn ask(script: &Script, host: &str) -> Result<String, Fault> {
-    script.ask(&question(host), resolve).await.map(|answer| answer.to_string())
+    script.ask(&arguments(host), resolve).await.map(|answer| answer.to_string())
 }
 
 /// Each line of `claims` is an expression that must be `true` after `prelude`.
@@ -222,13 +223,13 @@ async fn an_abandoned_run_ends() {
             sender.send(()).unwrap();
             async { vec![[10, 0, 0, 1].into()] }
         };
-        let question = question("a");
+        let arguments = arguments("a");
         tokio::select! {
-            answer = script.ask(&question, announce) => panic!("{endless}: {answer:?}"),
+            answer = script.ask(&arguments, announce) => panic!("{endless}: {answer:?}"),
             _ = started.recv() => {}
         }
         // The same URL gets its turn only when the first run has left its thread.
-        let answer = script.ask(&question, |_| async { Vec::new() }).await;
+        let answer = script.ask(&arguments, |_| async { Vec::new() }).await;
         assert_eq!(answer.unwrap().to_string(), "DIRECT", "{endless}");
     }
 }
@@ -248,7 +249,7 @@ async fn runs_that_loop_or_wait_leave_a_thread_for_the_others() {
                 async move { if silent { pending().await } else { Vec::new() } }
             };
             stalled
-                .spawn(async move { script.ask(&question(&format!("h{index}")), resolve).await });
+                .spawn(async move { script.ask(&arguments(&format!("h{index}")), resolve).await });
         }
         drop(started.acquire_many(12).await);
 
@@ -274,8 +275,8 @@ async fn a_run_that_starts_over_sees_nothing_of_the_stopped_one() {
         barrier.wait().await;
         resolve(name).await
     };
-    let questions: Vec<_> = (0..12).map(|index| question(&format!("h{index}"))).collect();
-    for answer in join_all(questions.iter().map(|question| script.ask(question, resolve))).await {
+    let calls: Vec<_> = (0..12).map(|index| arguments(&format!("h{index}"))).collect();
+    for answer in join_all(calls.iter().map(|arguments| script.ask(arguments, resolve))).await {
         assert_eq!(answer.unwrap().to_string(), "PROXY 10.3.0.7:80");
     }
 }

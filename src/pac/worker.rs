@@ -6,9 +6,10 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use super::engine::{self, Engine, Slot};
-use super::leash::{Known, RunControl};
-use super::{Fault, Question};
+use super::arguments::Arguments;
+use super::control::{Lookups, RunControl};
+use super::engine::{self, Engine, SharedControl};
+use super::fault::Fault;
 
 /// The thread ends when the last clone is dropped.
 #[derive(Clone)]
@@ -16,13 +17,13 @@ pub struct Worker(mpsc::Sender<Job>);
 
 pub struct Job {
     /// `None` only loads the script, and has an empty answer.
-    pub question: Option<Question>,
-    pub leash: RunControl,
+    pub arguments: Option<Arguments>,
+    pub control: RunControl,
     /// Called on the thread, once it is free again.
     pub finish: Box<dyn FnOnce(Outcome) + Send>,
 }
 
-/// `None` if the leash stopped the run.
+/// `None` if the run was stopped.
 pub type Outcome = Option<Result<String, Fault>>;
 
 impl Worker {
@@ -30,11 +31,11 @@ impl Worker {
         let (sender, jobs) = mpsc::channel::<Job>();
         let builder = thread::Builder::new().name("pac".into()).stack_size(2 * engine::STACK);
         builder.spawn(move || {
-            let leash = Rc::new(RefCell::new(RunControl::new(Known::new()).0));
-            let mut state = State { text, memory, leash, engine: None };
+            let control = Rc::new(RefCell::new(RunControl::new(Lookups::new()).0));
+            let mut runner = Runner { text, memory, control, engine: None };
             for job in jobs {
-                state.leash.replace(job.leash);
-                (job.finish)(state.run(job.question.as_ref()));
+                runner.control.replace(job.control);
+                (job.finish)(runner.run(job.arguments.as_ref()));
             }
         })?;
         Ok(Self(sender))
@@ -46,30 +47,30 @@ impl Worker {
     }
 }
 
-struct State {
+struct Runner {
     text: Arc<str>,
     memory: usize,
-    leash: Slot,
+    control: SharedControl,
     engine: Option<Engine>,
 }
 
-impl State {
-    fn run(&mut self, question: Option<&Question>) -> Outcome {
+impl Runner {
+    fn run(&mut self, arguments: Option<&Arguments>) -> Outcome {
         let used = self.engine.is_some();
-        match self.attempt(question) {
-            // What earlier calls left in the script's variables is no fault of this one.
-            Some(Err(Fault::Memory)) if used => self.attempt(question),
+        match self.attempt(arguments) {
+            // Earlier calls may have filled the engine, so this one gets a try in a fresh one.
+            Some(Err(Fault::Memory)) if used => self.attempt(arguments),
             outcome => outcome,
         }
     }
 
-    fn attempt(&mut self, question: Option<&Question>) -> Outcome {
-        let load = || Engine::load(&self.text, self.memory, &self.leash);
+    fn attempt(&mut self, arguments: Option<&Arguments>) -> Outcome {
+        let load = || Engine::load(&self.text, self.memory, &self.control);
         let result = self.engine.take().map_or_else(load, Ok).and_then(|engine| {
             let engine = self.engine.insert(engine);
-            question.map_or(Ok(String::new()), |question| engine.call(question))
+            arguments.map_or(Ok(String::new()), |arguments| engine.call(arguments))
         });
-        let stopped = self.leash.borrow().has_stopped();
+        let stopped = self.control.borrow().has_stopped();
         if stopped || result == Err(Fault::Memory) {
             self.engine = None;
         }

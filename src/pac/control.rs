@@ -1,4 +1,7 @@
-//! What ties a run of the script, on its thread, to the task that wants the answer.
+//! The link between a run of the script, on its thread, and the task that wants the answer.
+//!
+//! The run asks the task for each lookup, and for permission once it turns out to be slow. The task
+//! stops the run by dropping a request or the whole channel.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,23 +14,23 @@ use crate::target::Name;
 /// The engine ticks once in 10,000 calls, branches or steps of a regular expression. A script of
 /// 20,000 rules needs fewer ticks than this, however busy the machine is.
 const QUICK_TICKS: u32 = 30;
-/// For a loop around a costly built-in function, whose ticks are far apart.
+/// A loop around a costly built-in function ticks seldom, so time can make a run slow too.
 const QUICK_TIME: Duration = Duration::from_millis(100);
 
-/// The names that have been looked up for one question.
-pub type Known = HashMap<Name, Vec<IpAddr>>;
+/// The names that have been looked up for one call.
+pub type Lookups = HashMap<Name, Vec<IpAddr>>;
 
 /// What a run waits for. Dropping the request stops the run.
 pub enum Request {
     Lookup(Name, oneshot::Sender<Vec<IpAddr>>),
-    /// Leave to go on, though the run is no longer a quick one.
+    /// Permission to go on, now that the run has turned out to be slow.
     MoreTime(oneshot::Sender<()>),
 }
 
-/// The run is stopped when the receiver of its requests is gone.
+/// The run's end of the link.
 pub struct RunControl {
     requests: mpsc::UnboundedSender<Request>,
-    known: Known,
+    known: Lookups,
     started: Instant,
     ticks: u32,
     has_more_time: bool,
@@ -35,7 +38,7 @@ pub struct RunControl {
 }
 
 impl RunControl {
-    pub fn new(known: Known) -> (Self, mpsc::UnboundedReceiver<Request>) {
+    pub fn new(known: Lookups) -> (Self, mpsc::UnboundedReceiver<Request>) {
         let (requests, receiver) = mpsc::unbounded_channel();
         let started = Instant::now();
         (

@@ -1,11 +1,11 @@
-//! Where a script comes from: its file or URL, or else the stored copy.
+//! Loads a script from its file or URL, or else from the stored copy.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::Fault;
+use super::fault::Fault;
 use super::fetch::{Fetcher, decode};
 use super::script::Script;
 use super::store::Store;
@@ -14,7 +14,7 @@ use crate::net::{Dialer, Resolver};
 use crate::target::Name;
 use crate::text;
 
-pub struct Source {
+pub struct Loader {
     pub settings: config::Pac,
     limits: Limits,
     pub timeout: Duration,
@@ -22,7 +22,7 @@ pub struct Source {
     dialer: Arc<Dialer>,
 }
 
-impl Source {
+impl Loader {
     pub fn new(config: &Config, dialer: Arc<Dialer>) -> Option<Self> {
         let settings = config.pac.clone()?;
         let store = config.state_dir.as_deref().map(|dir| Store::new(dir, &settings.source));
@@ -35,15 +35,16 @@ impl Source {
 
     /// The script as the file or URL has it now.
     pub async fn current(&self) -> Result<Script, Fault> {
-        let largest = self.limits.pac_size;
+        let max_size = self.limits.pac_size;
         let text = match self.settings.source.clone() {
-            PacSource::File(path) => blocking(move || text::read_bytes(&path, largest))
-                .await
-                .map(|bytes| decode(&bytes, None))
-                .map_err(|why| format!("its file cannot be read: {why}")),
+            PacSource::File(path) => {
+                blocking(move || Ok(decode(&text::read_bytes(&path, max_size)?, None)))
+                    .await
+                    .map_err(|why| format!("its file cannot be read: {why}"))
+            }
             PacSource::Url(url) => {
                 let ca_file = self.settings.ca_file.as_deref();
-                let fetcher = Fetcher { dialer: &self.dialer, ca_file, largest };
+                let fetcher = Fetcher { dialer: &self.dialer, ca_file, max_size };
                 fetcher.fetch(&url).await.map_err(|why| why.to_string())
             }
         };
@@ -92,12 +93,8 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Without a URL's query, which may hold a token.
-impl fmt::Display for Source {
+impl fmt::Display for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.settings.source {
-            PacSource::File(path) => path.display().fmt(f),
-            PacSource::Url(url) => f.write_str(url.split('?').next().unwrap_or(url)),
-        }
+        self.settings.source.fmt(f)
     }
 }

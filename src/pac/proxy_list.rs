@@ -1,25 +1,18 @@
-//! What a script is asked, and what it answers.
+//! What a script returns, such as `PROXY a:3128; DIRECT`.
 
 use std::fmt;
 
-use super::Fault;
+use super::fault::Fault;
 use crate::config::{ProxyScheme, ProxyUrl};
-use crate::target::{Host, Target, split_scheme};
+use crate::target::{split_scheme, without_login};
 
 /// More entries than any client would wait for.
-const LONGEST_LIST: usize = 16;
+const MAX_ENTRIES: usize = 16;
 const MAX_QUOTED: usize = 4;
-const LONGEST_QUOTE: usize = 100;
-
-/// The arguments of `FindProxyForURL`.
-#[derive(Clone, Debug)]
-pub struct Question {
-    pub(super) url: String,
-    pub(super) host: String,
-}
+const MAX_QUOTE_LENGTH: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct ProxyList {
     hops: Vec<Option<ProxyUrl>>,
     /// How many entries were passed over.
     skipped: usize,
@@ -27,35 +20,13 @@ pub struct Answer {
     quoted: Vec<String>,
 }
 
-impl Question {
-    pub fn tunnel(target: &Target) -> Self {
-        Self::new("https", 443, target, "/")
-    }
-
-    /// For a plain HTTP request. `path` includes the query.
-    pub fn request(target: &Target, path: &str) -> Self {
-        Self::new("http", 80, target, path)
-    }
-
-    fn new(scheme: &str, usual_port: u16, target: &Target, path: &str) -> Self {
-        let authority: &dyn fmt::Display =
-            if target.port == usual_port { &target.host } else { target };
-        let slash = if path.starts_with('/') { "" } else { "/" };
-        let host = match &target.host {
-            Host::Name(name) => name.to_string(),
-            Host::Ip(address) => address.to_string(),
-        };
-        Self { url: format!("{scheme}://{authority}{slash}{path}"), host }
-    }
-}
-
-impl Answer {
+impl ProxyList {
     /// Passes over entries that firsthop cannot use, unless that would put `DIRECT` first where
     /// the script put a proxy.
     pub fn parse(text: &str) -> Result<Self, Fault> {
         let mut answer = Self { hops: Vec::new(), skipped: 0, quoted: Vec::new() };
         let mut entries = text.split(';');
-        while let Some(entry) = entries.next().filter(|_| answer.hops.len() < LONGEST_LIST) {
+        while let Some(entry) = entries.next().filter(|_| answer.hops.len() < MAX_ENTRIES) {
             match hop(entry.trim()) {
                 Some(None) if answer.hops.is_empty() && answer.skipped > 0 => break,
                 Some(hop) => answer.hops.push(hop),
@@ -89,7 +60,8 @@ impl Answer {
 /// One short line of ASCII, without what may be credentials: all before an `@`, a query, and the
 /// end of `host:port:user:password`.
 fn quote(entry: &str) -> String {
-    let (start, rest) = entry.rsplit_once('@').map_or(("", entry), |(_, rest)| ("...@", rest));
+    let rest = without_login(entry);
+    let start = if rest == entry { "" } else { "...@" };
     let first = rest.find(':').unwrap_or(0);
     let mut host = if rest[first..].starts_with("://") { first + 1 } else { 0 };
     if rest[host..].split(':').next().is_some_and(|it| it.contains('[')) {
@@ -99,29 +71,31 @@ fn quote(entry: &str) -> String {
     let end = after_port.into_iter().chain(rest.find('?')).min();
     let shown = rest[..end.unwrap_or(rest.len())].escape_default();
     let shown = start.chars().chain(shown).chain(end.map_or("", |_| "...").chars());
-    shown.take(LONGEST_QUOTE).collect()
+    shown.take(MAX_QUOTE_LENGTH).collect()
 }
 
+/// Reads one entry. The outer `None` is one that cannot be used, and the inner one is `DIRECT`.
 fn hop(entry: &str) -> Option<Option<ProxyUrl>> {
     let (word, address) = entry.split_once(char::is_whitespace).unwrap_or((entry, ""));
-    let (scheme, port) = match word.to_ascii_uppercase().as_str() {
+    let scheme = match word.to_ascii_uppercase().as_str() {
         "DIRECT" => return address.is_empty().then_some(None),
-        "PROXY" | "HTTP" => (ProxyScheme::Http, 80),
-        "HTTPS" => (ProxyScheme::Https, 443),
-        "SOCKS" | "SOCKS5" => (ProxyScheme::Socks5, 1080),
+        "PROXY" | "HTTP" => ProxyScheme::Http,
+        "HTTPS" => ProxyScheme::Https,
+        "SOCKS" | "SOCKS5" => ProxyScheme::Socks5,
         _ => return None,
     };
     let url = match address.trim() {
-        // People write `PROXY http://host:port`. Credentials in a script are not the user's to lend.
+        // People write `PROXY http://host:port`. One with a login is refused: only the
+        // configuration says which credentials go to a proxy.
         url if split_scheme(url).0.is_some() && !url.contains('@') => ProxyUrl::parse(url).ok()?.0,
-        address => ProxyUrl { scheme, address: Target::parse(address, Some(port)).ok()? },
+        address => ProxyUrl::at(scheme, address).ok()?,
     };
     let downgraded = scheme == ProxyScheme::Https && url.scheme != scheme;
     (!downgraded).then_some(Some(url))
 }
 
 /// As a script would write it, and then what was passed over.
-impl fmt::Display for Answer {
+impl fmt::Display for ProxyList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, hop) in self.hops.iter().enumerate() {
             f.write_str(if index == 0 { "" } else { "; " })?;
@@ -157,9 +131,9 @@ mod tests {
             ("SOCKS5 [fd00::1]:9", "SOCKS5 [fd00::1]:9"),
             ("PROXY http://a:8080/; PROXY https://b", "PROXY a:8080; HTTPS b:443"),
         ] {
-            assert_eq!(Answer::parse(written).unwrap().to_string(), meant);
+            assert_eq!(ProxyList::parse(written).unwrap().to_string(), meant);
         }
-        assert_eq!(Answer::parse(&"PROXY a;".repeat(99)).unwrap().hops().len(), LONGEST_LIST);
+        assert_eq!(ProxyList::parse(&"PROXY a;".repeat(99)).unwrap().hops().len(), MAX_ENTRIES);
     }
 
     #[test]
@@ -175,10 +149,10 @@ mod tests {
             ("DIRECT; PROXY a:1:ann:se]c//ret", "DIRECT; skipped `PROXY a:1...`"),
             ("DIRECT; QUIC https://[::1]:1/?secret", "DIRECT; skipped `QUIC https://[::1]:1/...`"),
         ] {
-            assert_eq!(Answer::parse(written).unwrap().to_string(), shown);
+            assert_eq!(ProxyList::parse(written).unwrap().to_string(), shown);
         }
         let long = format!("DIRECT{}", format!(";{}", "\u{e9}".repeat(999)).repeat(99));
-        assert!(Answer::parse(&long).unwrap().to_string().len() < 500);
+        assert!(ProxyList::parse(&long).unwrap().to_string().len() < 500);
     }
 
     #[test]
@@ -193,21 +167,8 @@ mod tests {
             ("PROXY ann:secret@a:1", "...@a:1"),
             ("PROXY http://ann:secret@a:1", "...@a:1"),
         ] {
-            assert_eq!(Answer::parse(written), Err(Fault::Unusable(shown.into())));
+            assert_eq!(ProxyList::parse(written), Err(Fault::Unusable(shown.into())));
         }
-        assert_eq!(Answer::parse(" ; "), Err(Fault::Empty));
-    }
-
-    #[test]
-    fn urls_are_spelled_as_browsers_spell_them() {
-        let target = |text| Target::parse(text, None).unwrap();
-        for (question, url, host) in [
-            (Question::tunnel(&target("A.example:443")), "https://a.example/", "a.example"),
-            (Question::tunnel(&target("[fd00::1]:80")), "https://[fd00::1]:80/", "fd00::1"),
-            (Question::request(&target("a:80"), "/B?c"), "http://a/B?c", "a"),
-            (Question::request(&target("a:443"), ""), "http://a:443/", "a"),
-        ] {
-            assert_eq!((question.url.as_str(), question.host.as_str()), (url, host));
-        }
+        assert_eq!(ProxyList::parse(" ; "), Err(Fault::Empty));
     }
 }
