@@ -6,12 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response, header};
 use http_body_util::BodyExt as _;
-use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::TcpStream;
 
 use crate::config::Admin;
+use crate::net::http::client;
+use crate::sys::local_socket;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -27,7 +28,9 @@ pub async fn get(admin: &Admin, path: &str) -> io::Result<Response<Bytes>> {
     let asked = async {
         match admin {
             Admin::Tcp(address) => exchange(TcpStream::connect(address).await?, path).await,
-            Admin::Unix(socket) => exchange(UnixStream::connect(socket).await?, path).await,
+            Admin::Unix(socket) => {
+                exchange(local_socket::Stream::connect(socket).await?, path).await
+            }
         }
     };
     tokio::time::timeout(TIMEOUT, asked).await?
@@ -39,12 +42,7 @@ async fn exchange(
 ) -> io::Result<Response<Bytes>> {
     let request = Request::get(path).header(header::HOST, "localhost").body(String::new());
     let request = request.map_err(io::Error::other)?;
-    let asked = async {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        let (head, body) = sender.send_request(request).await?.into_parts();
-        hyper::Result::Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
-    };
-    asked.await.map_err(io::Error::other)
+    let response = client::send(stream, request).await.map_err(io::Error::other)?;
+    let (head, body) = response.into_parts();
+    Ok(Response::from_parts(head, body.collect().await.map_err(io::Error::other)?.to_bytes()))
 }

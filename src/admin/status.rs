@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Endpoint;
+use super::instance::Instance;
 use crate::config::{Listen, Traffic};
 use crate::discover::SourceStatus;
 use crate::gateway::{Gateway, Next};
@@ -84,29 +84,29 @@ pub struct RuleGroup {
     pub rules: Vec<String>,
 }
 
-impl Endpoint {
-    pub(super) fn status(&self) -> Status {
-        let (gateway, tally, view) = (self.gateway(), Tally::get(), self.view().clone());
-        let reason = self.readiness().err();
+impl Status {
+    pub(super) fn of(instance: &Instance) -> Self {
+        let (gateway, tally, view) = (instance.gateway(), Tally::get(), instance.view().clone());
+        let reason = instance.readiness().err();
         let learned = gateway.known().learned.clone();
-        Status {
+        Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
-            uptime_seconds: self.started.elapsed().as_secs(),
+            uptime_seconds: instance.started.elapsed().as_secs(),
             ready: reason.is_none(),
             reason,
             last_reload: (view.last_reload)
                 .map(|(at, error)| ReloadStatus { seconds_ago: at.elapsed().as_secs(), error }),
-            open_connections: self.service.capacity.open(),
-            connection_limit: self.service.capacity.limit(&gateway.config.limits),
-            listeners: view.listeners,
+            open_connections: instance.inbound.capacity.open(),
+            connection_limit: instance.inbound.capacity.limit(&gateway.config.limits),
+            listeners: view.listeners.into_iter().map(Into::into).collect(),
             upstreams: upstreams(&gateway),
             pac: gateway.script().map(|(source, script)| PacStatus {
                 source,
                 error: script.err().map(|fault| fault.failure().to_string()),
             }),
             rules: by_origin(gateway.config.rules.iter().chain(&learned.rules)),
-            discovery: self.sources(),
+            discovery: instance.sources(),
             routes: tally.routes(),
             busiest_targets: tally.targets.busiest(),
             recent_failures: tally.recent_failures.list(),
@@ -114,8 +114,8 @@ impl Endpoint {
     }
 }
 
-impl From<(&Listen, Mode)> for ListenerStatus {
-    fn from((listen, mode): (&Listen, Mode)) -> Self {
+impl From<(Listen, Mode)> for ListenerStatus {
+    fn from((listen, mode): (Listen, Mode)) -> Self {
         Self {
             address: listen.address,
             transparent: mode == Mode::Transparent,

@@ -1,3 +1,5 @@
+//! `firsthop check`: validates the configuration and prints it.
+
 use std::io;
 use std::process::ExitCode;
 use std::sync::Arc;

@@ -1,14 +1,14 @@
+//! `firsthop discover`: follows the cluster as root, for a daemon that is not.
+
 use std::process::ExitCode;
 use std::sync::{Arc, LazyLock};
 
-use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
-
 use crate::command::{Error, Sources, block_on};
 use crate::config::{Config, Needs};
-use crate::daemon::manager;
 use crate::discover::{self, Connect};
 use crate::failure::{Cause, Failure};
+use crate::sys::manager::{self, Notice};
+use crate::sys::signal::{Signal, Signals};
 use crate::{gateway, telemetry};
 
 /// Follow the cluster with root's credentials, and write the file that an unprivileged `run` follows
@@ -20,28 +20,26 @@ pub struct Discover {}
 
 impl Discover {
     pub(super) fn run(self, Sources { flags, environment }: &Sources) -> Result<ExitCode, Error> {
-        // The daemon's secrets may be for its own user alone, and few API servers call for them.
+        // The upstream's password is not read here. Only the daemon's user may be able to read it,
+        // and few API servers are reached through the upstream.
         let load = || Config::load(flags, environment, Needs::Settings).map(Arc::new);
         let mut config = load()?;
         block_on(async {
-            let mut hangup = signal(SignalKind::hangup())?;
-            let mut terminate = signal(SignalKind::terminate())?;
-            let mut interrupt = signal(SignalKind::interrupt())?;
-            let mut next_config = async || loop {
-                tokio::select! {
-                    _ = terminate.recv() => break None,
-                    _ = interrupt.recv() => break None,
-                    _ = hangup.recv() => match load() {
-                        Ok(config) => break Some(config),
+            let mut signals = Signals::listen(&[Signal::Stop, Signal::Hangup])?;
+            let mut next_config = async || {
+                while signals.next().await == Signal::Hangup {
+                    match load() {
+                        Ok(config) => return Some(config),
                         Err(why) => tracing::error!("reload failed: {why}"),
-                    },
+                    }
                 }
+                None
             };
             let mut news = "ready";
             loop {
                 telemetry::log::configure(config.log);
                 let ready = || {
-                    manager::tell(&[NotifyState::Ready]);
+                    manager::notify(Notice::Ready);
                     let file = discover::published_file(&config);
                     tracing::info!(file = %file.display(), "{news}");
                 };

@@ -1,3 +1,5 @@
+//! `firsthop env`: prints the variables that point a client at firsthop.
+
 use std::process::ExitCode;
 
 use crate::command::{Error, Sources, print};

@@ -1,3 +1,5 @@
+//! `firsthop explain`: says which way a target would go.
+
 use std::process::ExitCode;
 use std::sync::Arc;
 

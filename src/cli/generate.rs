@@ -1,3 +1,5 @@
+//! `firsthop generate`: makes the manual pages and the completions.
+
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{fs, io};

@@ -1,13 +1,15 @@
+//! `firsthop health`: asks whether the daemon is ready.
+
 use std::process::ExitCode;
 
-use super::status::{locate, silence};
+use super::locate::{locate, no_answer};
 use crate::admin::{client, probe};
 use crate::command::{Error, Sources, block_on, print};
 use crate::config::{self, Admin, Config};
 
 /// Exit with 0 if the daemon is ready, and with 1 if it is not
 ///
-/// It asks the admin endpoint or, with none set, knocks on the listener.
+/// It asks the admin endpoint or, with none set, connects to the listener.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  firsthop health --listen 127.0.0.1:3128")]
 pub struct Health {}
@@ -19,7 +21,7 @@ impl Health {
         block_on(async {
             let readiness = match &config.admin {
                 Some(admin) => ask(admin).await,
-                None => knock(&config).await,
+                None => check(&config).await,
             };
             readiness.map_err(Error::Failed)
         })?;
@@ -28,7 +30,7 @@ impl Health {
 }
 
 async fn ask(admin: &Admin) -> Result<(), String> {
-    let answer = client::get(admin, "/readyz").await.map_err(|why| silence(admin, &why))?;
+    let answer = client::get(admin, "/readyz").await.map_err(|why| no_answer(admin, &why))?;
     if answer.status().is_success() {
         return Ok(());
     }
@@ -38,9 +40,9 @@ async fn ask(admin: &Admin) -> Result<(), String> {
     Err(why)
 }
 
-async fn knock(config: &Config) -> Result<(), String> {
+async fn check(config: &Config) -> Result<(), String> {
     let address = config::client_address(&config.listen)
-        .ok_or("no listener has a fixed port to knock on; set --listen or --admin")?;
-    let knocked = probe::knock(address, probe::KNOCK_TIMEOUT).await;
-    knocked.map_err(|why| format!("no daemon answers at {address}: {why}"))
+        .ok_or("no listener has a fixed port to check; set --listen or --admin")?;
+    let checked = probe::check_listener(address, probe::CHECK_TIMEOUT).await;
+    checked.map_err(|why| format!("no daemon answers at {address}: {why}"))
 }

@@ -7,6 +7,7 @@ mod exec;
 pub mod explain;
 mod generate;
 mod health;
+mod locate;
 mod run;
 mod status;
 mod trust;

@@ -1,3 +1,5 @@
+//! `firsthop run`: the daemon.
+
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -14,9 +16,9 @@ use crate::{sys, telemetry};
 pub struct Run {}
 
 impl Run {
-    pub(super) fn run(self, Sources { flags, environment }: &Sources) -> Result<ExitCode, Error> {
+    pub(super) fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
         let (config, runtime) = sys::process::start_as_init(|| {
-            let config = Config::load(flags, environment, Needs::Everything)?;
+            let config = Config::load(&sources.flags, &sources.environment, Needs::Everything)?;
             telemetry::log::configure(config.log);
             if sys::process::is_static() {
                 report_static_limits();
@@ -24,7 +26,7 @@ impl Run {
             let runtime = daemon::runtime(&config)?;
             Ok::<_, Error>((config, runtime))
         })?;
-        let served = runtime.block_on(daemon::run(config, flags, environment));
+        let served = runtime.block_on(daemon::run(config, sources));
         // Long enough for the last connections to write their records, not for a stalled lookup.
         runtime.shutdown_timeout(Duration::from_millis(500));
         served.map(|()| ExitCode::SUCCESS)

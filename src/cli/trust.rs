@@ -1,9 +1,12 @@
+//! `firsthop trust`: adds the listener's CA to a kubeconfig.
+
 use std::fs;
 use std::os::unix::fs::{MetadataExt as _, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use pem::{EncodeConfig, LineEnding, Pem};
 use serde_json::{Map, Value};
 
 use crate::command::{Error, Sources, print, warn};
@@ -53,10 +56,10 @@ fn listener_ca(config: &Config, is_state_dir_given: bool) -> Result<String, Stri
             .find(|path| path.exists())
             .ok_or("there is no local CA yet; start firsthop first")?,
     };
-    // Of a configured chain only the first certificate: its issuer could vouch for any API server.
-    let der = BASE64_STANDARD.encode(&files::certificates(&path)?[0]);
-    let lines: Vec<_> = der.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-    Ok(format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n")))
+    // Only the first certificate of a configured chain is taken, because its issuer could vouch
+    // for any API server.
+    let block = Pem::new("CERTIFICATE", files::certificates(&path)?[0].to_vec());
+    Ok(pem::encode_config(&block, EncodeConfig::new().set_line_ending(LineEnding::LF)))
 }
 
 /// Adds `ca` to the kubeconfig at `path`, and says what it did.

@@ -1,34 +1,32 @@
-//! Passes the listeners to a new binary, which may be of any later release.
+//! Both ends of an upgrade, in which a new binary takes the listeners over from the running one.
 //!
-//! The successor starts with `FIRSTHOP_HANDOVER=1` and a Unix socket as its standard input. Waiting
-//! there is one message: the listeners, and a byte for each that gives its [`Source`]. It writes
-//! one byte back once it is serving.
+//! The two may be of any releases. [`sys::handover`] passes the sockets, and [`VARIABLE`] tells the
+//! successor what it needs to refuse a configuration that a reload would refuse.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd as _, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt as _;
+use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::io::AsyncReadExt as _;
+use tokio::io::{AsyncBufReadExt as _, AsyncWriteExt as _, BufReader};
+use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::listeners::{BoundSocket, Source};
+use super::listeners::{BoundBy, BoundSocket};
+use super::validate::{has_upstream, refuse_lost_upstream};
+use crate::command::{Error, Sources};
+use crate::config::{Config, Environment, Needs};
 use crate::sys;
 
-pub const VARIABLE: &str = "FIRSTHOP_HANDOVER";
+/// Is set for a successor, to [`HAS_UPSTREAM`] or [`NO_UPSTREAM`]. The first release sets it to `1`.
+const VARIABLE: &str = "FIRSTHOP_HANDOVER";
+const HAS_UPSTREAM: &str = "upstream";
+const NO_UPSTREAM: &str = "direct";
 
-/// The most descriptors that Linux passes in one message.
-const MOST: usize = 253;
-const TIMEOUT: Duration = Duration::from_secs(20);
+/// A predecessor with no upstream answers at once, so this only ends the wait for a slow upstream.
+const ASK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where a new binary will be found. Ask before it is replaced.
 ///
@@ -45,91 +43,65 @@ pub fn program() -> io::Result<PathBuf> {
 }
 
 /// Starts `program` with our arguments, and gives its process id once it is serving.
-pub async fn start_successor(program: PathBuf, listeners: Vec<BoundSocket>) -> io::Result<u32> {
-    if rustix::process::getpid().is_init() {
-        return Err(io::Error::other(
-            "a container ends with its first process; restart it instead",
-        ));
+pub async fn start_successor(
+    program: PathBuf,
+    sockets: Vec<BoundSocket>,
+    had_upstream: bool,
+    sources: Sources,
+) -> Result<u32, Error> {
+    // An older successor does not check this. A file that we cannot read is for the successor to
+    // judge, as it may know keys that we do not.
+    let load = move || Config::load(&sources.flags, &sources.environment, Needs::Settings);
+    if let Ok(Ok(config)) = spawn_blocking(load).await {
+        refuse_lost_upstream(had_upstream, &config)?;
     }
-    let (ours, theirs) = UnixStream::pair()?;
-    send(&ours, &listeners)?;
-    let mut command = Command::new(&program);
-    command.arg0(&program).args(std::env::args_os().skip(1)).stdin(OwnedFd::from(theirs));
-    command.env(VARIABLE, "1");
-    // These name this process, or descriptors that only it was given.
-    for name in ["LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES", "WATCHDOG_PID"] {
-        command.env_remove(name);
-    }
-    sys::process::orphan(&mut command);
-    let started = tokio::task::spawn_blocking(move || command.status()).await?;
-    started
-        .map_err(|why| io::Error::other(format!("cannot start {}: {why}", program.display())))?;
-
-    ours.set_nonblocking(true)?;
-    let mut ours = tokio::net::UnixStream::from_std(ours)?;
-    let mut id = [0; 4];
-    ours.read_exact(&mut id).await?;
-    let mut successor = Unproven(Pid::from_raw(i32::from_ne_bytes(id)));
-    let ready = timeout(TIMEOUT, ours.read_u8()).await;
-    let ready =
-        ready.map_err(|_| io::Error::other(format!("it was not ready within {TIMEOUT:?}")))?;
-    successor.0 = None;
-    ready.map_err(|_| {
-        io::Error::other(format!("{} exited before it was ready", program.display()))
-    })?;
-    Ok(u32::from_ne_bytes(id))
+    let mut command = Command::new(program);
+    command.args(std::env::args_os().skip(1));
+    command.env(VARIABLE, if had_upstream { HAS_UPSTREAM } else { NO_UPSTREAM });
+    let sockets: Vec<_> = sockets.iter().map(|it| (it.bound_by as u8, &*it.socket)).collect();
+    Ok(sys::handover::start(command, &sockets).await?)
 }
 
-/// A successor that has neither exited nor become ready. It is killed if we give up on it.
-struct Unproven(Option<Pid>);
-
-impl Drop for Unproven {
-    fn drop(&mut self) {
-        if let Some(id) = self.0 {
-            _ = kill_process(id, Signal::KILL);
-        }
+/// The predecessor's sockets, or `None` if this process has no predecessor.
+pub async fn take_over(
+    environment: &Environment,
+    config: &Config,
+) -> Result<Option<Vec<BoundSocket>>, Error> {
+    let Some(told) = environment.get(VARIABLE) else { return Ok(None) };
+    let passed = sys::handover::receive()
+        .map_err(|why| Error::Failed(format!("{VARIABLE} is set, but no listeners came: {why}")))?;
+    let adopt = |(label, socket)| BoundSocket::adopt(socket, BoundBy::from_label(label));
+    let sockets: Vec<_> = passed.into_iter().map(adopt).collect::<io::Result<_>>()?;
+    if !has_upstream(config) {
+        let had_upstream = match told {
+            HAS_UPSTREAM => true,
+            NO_UPSTREAM => false,
+            _ => !first_release_goes_direct(&sockets).await,
+        };
+        refuse_lost_upstream(had_upstream, config)?;
     }
+    Ok(Some(sockets))
 }
 
-fn send(socket: &UnixStream, listeners: &[BoundSocket]) -> io::Result<()> {
-    let sockets: Vec<_> = listeners.iter().map(|spare| spare.socket.as_fd()).collect();
-    let sources: Vec<u8> = listeners.iter().map(|spare| spare.source as u8).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
-    let mut rights = SendAncillaryBuffer::new(&mut space);
-    if !rights.push(SendAncillaryMessage::ScmRights(&sockets)) {
-        return Err(io::Error::other(format!("no more than {MOST} listeners can be passed on")));
-    }
-    rustix::net::sendmsg(socket, &[IoSlice::new(&sources)], &mut rights, SendFlags::empty())?;
-    Ok(())
-}
+/// Finds out whether a predecessor of the first release, which does not say, has no upstream.
+///
+/// It still serves, so it is asked for a tunnel to the broadcast address. No kernel sends a packet
+/// for that, and only a daemon that dials the address itself blames the origin. Any other answer,
+/// or none, counts as an upstream: a refused upgrade costs less than traffic that goes direct.
+async fn first_release_goes_direct(sockets: &[BoundSocket]) -> bool {
+    const REQUEST: &str = "CONNECT 255.255.255.255:1 HTTP/1.1\r\nHost: 255.255.255.255:1\r\n\r\n";
+    // That release will never change, and neither will its words.
+    const DIALLED: &str = "HTTP/1.1 502 firsthop: origin 255.255.255.255:1 ";
 
-/// The predecessor's listeners.
-pub fn receive() -> io::Result<Vec<BoundSocket>> {
-    let mut sources = [0; MOST];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
-    let mut rights = RecvAncillaryBuffer::new(&mut space);
-    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
-    rustix::net::recvmsg(io::stdin(), &mut [IoSliceMut::new(&mut sources)], &mut rights, flags)
-        .map_err(|why| {
-            io::Error::other(format!("{VARIABLE} is set, but no listeners came: {why}"))
-        })?;
-    let sockets = rights.drain().filter_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(sockets) => Some(sockets),
-        _ => None,
-    });
-    let source = |byte: u8| {
-        let mut known = [Source::ServiceManager, Source::FreePort].into_iter();
-        known.find(|&source| source as u8 == byte).unwrap_or(Source::FixedPort)
+    let ask = async |address: SocketAddr| {
+        let mut stream = BufReader::new(TcpStream::connect(address).await?);
+        stream.write_all(REQUEST.as_bytes()).await?;
+        let mut line = String::new();
+        stream.read_line(&mut line).await?;
+        io::Result::Ok(line.starts_with(DIALLED))
     };
-    sockets
-        .flatten()
-        .zip(sources)
-        .map(|(socket, byte)| BoundSocket::adopt(socket, source(byte)))
-        .collect()
-}
-
-/// Tells the predecessor that we are serving.
-pub fn confirm() -> io::Result<()> {
-    rustix::io::write(io::stdin(), b"R")?;
-    Ok(())
+    // Nothing says which of the sockets are for proxy clients.
+    let answers = sockets.iter().map(|socket| timeout(ASK_TIMEOUT, ask(socket.address)));
+    let answers = futures_util::future::join_all(answers).await;
+    answers.iter().any(|answer| matches!(answer, Ok(Ok(true))))
 }

@@ -1,22 +1,20 @@
 //! The listening sockets, which outlive reloads and pass to a successor.
 
-use std::fs::{self, Permissions};
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt as _, PermissionsExt as _};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use socket2::{Domain, Type};
-use tokio::net::{TcpListener, UnixListener};
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::Error;
-use crate::admin::Endpoint;
-use crate::config::{Admin, Config, Listen};
-use crate::gateway::Own;
+use crate::admin::{self, Instance};
+use crate::command::Error;
+use crate::config::{self, Admin, Config, Listen};
+use crate::gateway::OwnAddresses;
 use crate::inbound::{self, Mode};
+use crate::sys::local_socket;
 use crate::{net, sys};
 
 /// The kernel cuts this down to `net.core.somaxconn`.
@@ -24,67 +22,89 @@ const BACKLOG: i32 = 65_535;
 
 #[derive(Clone, Default)]
 pub struct Listeners {
-    sockets: Vec<(BoundSocket, Listen, Mode)>,
+    for_clients: Vec<(BoundSocket, Listen, Mode)>,
     admin: Option<AdminSocket>,
 }
 
-/// A listening socket, whatever it was last used for.
+/// A listening TCP socket, which the next configuration may use for another purpose.
 #[derive(Clone)]
 pub struct BoundSocket {
     pub socket: Arc<TcpListener>,
-    pub source: Source,
-    local: SocketAddr,
+    pub address: SocketAddr,
+    pub bound_by: BoundBy,
 }
 
-/// The values are part of the hand-over between releases.
+/// How a socket came by its address. The values are its label in a hand-over, and must not change.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Source {
+pub enum BoundBy {
     ServiceManager = b'm',
     FixedPort = b'f',
+    /// The configuration said port 0.
     FreePort = b'0',
 }
 
 #[derive(Clone)]
 enum AdminSocket {
     Tcp(BoundSocket),
-    Unix(PathBuf, Arc<UnixListener>),
+    Path(PathBuf, Arc<local_socket::Listener>),
+}
+
+impl BoundBy {
+    pub fn from_label(label: u8) -> Self {
+        let mut known = [Self::ServiceManager, Self::FreePort].into_iter();
+        known.find(|&known| known as u8 == label).unwrap_or(Self::FixedPort)
+    }
 }
 
 impl BoundSocket {
-    pub fn adopt(socket: OwnedFd, source: Source) -> io::Result<Self> {
-        let socket = std::net::TcpListener::from(socket);
-        let local =
-            socket.local_addr().map_err(|_| io::Error::other("a passed socket is not TCP"))?;
-        socket.set_nonblocking(true)?;
-        Ok(Self { socket: Arc::new(TcpListener::from_std(socket)?), source, local })
+    /// The sockets that the service manager has passed to this process.
+    pub fn activated() -> io::Result<Vec<Self>> {
+        let sockets = sys::process::activated_sockets()?.into_iter();
+        sockets.map(|socket| Self::adopt(socket.into(), BoundBy::ServiceManager)).collect()
     }
 
-    /// Takes the spare that is bound to `address`, or binds a new socket that `prepare` has seen.
-    fn take(
-        spares: &mut Vec<Self>,
+    pub fn adopt(socket: std::net::TcpListener, bound_by: BoundBy) -> io::Result<Self> {
+        let address =
+            socket.local_addr().map_err(|_| io::Error::other("a passed socket is not TCP"))?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket: Arc::new(TcpListener::from_std(socket)?), address, bound_by })
+    }
+
+    /// Its address, if that is one which the configuration does not spell out.
+    pub fn unnamed_address(&self) -> Option<SocketAddr> {
+        (self.bound_by != BoundBy::FixedPort).then_some(self.address)
+    }
+
+    fn is_activated(&self) -> bool {
+        self.bound_by == BoundBy::ServiceManager
+    }
+
+    /// Takes the socket for `address` out of `inherited`, or binds a new one with `set_options`.
+    fn take_or_bind(
+        inherited: &mut Vec<Self>,
         address: SocketAddr,
-        prepare: impl FnOnce(&socket2::Socket) -> io::Result<()>,
+        set_options: impl FnOnce(&socket2::Socket) -> io::Result<()>,
     ) -> Result<Self, Error> {
-        let source = if address.port() == 0 { Source::FreePort } else { Source::FixedPort };
-        let fits = |spare: &Self| match source {
-            Source::FreePort => spare.source == source && spare.local.ip() == address.ip(),
-            _ => spare.local == address,
+        let bound_by = if address.port() == 0 { BoundBy::FreePort } else { BoundBy::FixedPort };
+        let fits = |old: &Self| match bound_by {
+            BoundBy::FreePort => old.bound_by == bound_by && old.address.ip() == address.ip(),
+            _ => old.address == address,
         };
-        if let Some(at) = spares.iter().position(fits) {
-            return Ok(spares.remove(at));
+        if let Some(at) = inherited.iter().position(fits) {
+            return Ok(inherited.remove(at));
         }
         let bind = || {
             let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
-            prepare(&socket)?;
+            set_options(&socket)?;
             socket.bind(&address.into())?;
             socket.listen(BACKLOG)?;
-            Self::adopt(socket.into(), source)
+            Self::adopt(socket.into(), bound_by)
         };
         bind().map_err(|why| {
-            let hint = match spares.iter().find(|spare| spare.local.port() == address.port()) {
-                Some(Self { source: Source::ServiceManager, .. }) => {
+            let hint = match inherited.iter().find(|old| old.address.port() == address.port()) {
+                Some(old) if old.is_activated() => {
                     "; firsthop.socket holds that port, so set the address there"
                 }
                 Some(_) => "; moving a port to an overlapping address needs a restart",
@@ -96,121 +116,116 @@ impl BoundSocket {
 }
 
 impl Listeners {
-    /// The sockets for `config`. Those from the service manager are served whether it names them or not.
-    pub fn bind(
-        config: &Config,
-        mut spares: Vec<BoundSocket>,
-        old: Option<&Self>,
-        is_successor: bool,
-    ) -> Result<Self, Error> {
-        let is_activated = |spare: &BoundSocket| spare.source == Source::ServiceManager;
-        let is_replaced = config.is_listen_default && spares.iter().any(is_activated);
-        let proxies =
-            config.listen.iter().filter(|_| !is_replaced).map(|listen| (listen, Mode::Proxy));
-        let mut sockets = Vec::new();
-        for (listen, mode) in
-            proxies.chain(config.transparent.iter().map(|listen| (listen, Mode::Transparent)))
-        {
-            let spare = BoundSocket::take(&mut spares, listen.address, |socket| {
-                prepare(socket, listen, config)
-            })?;
-            sockets.push((spare.clone(), Listen { address: spare.local, ..listen.clone() }, mode));
+    /// The TCP sockets for `config`. Those from the service manager are served whether it names
+    /// them or not.
+    pub fn bind(config: &Config, mut inherited: Vec<BoundSocket>) -> Result<Self, Error> {
+        let is_replaced =
+            config.is_listen_default && inherited.iter().any(BoundSocket::is_activated);
+        let proxies = config.listen.iter().filter(|_| !is_replaced).map(|it| (it, Mode::Proxy));
+        let transparent = config.transparent.iter().map(|it| (it, Mode::Transparent));
+        let mut for_clients = Vec::new();
+        for (listen, mode) in proxies.chain(transparent) {
+            let set_options = |socket: &_| set_options(socket, listen, config);
+            let bound = BoundSocket::take_or_bind(&mut inherited, listen.address, set_options)?;
+            let listen = Listen { address: bound.address, ..listen.clone() };
+            for_clients.push((bound, listen, mode));
         }
-        let admin = match (&config.admin, old.and_then(|old| old.admin.as_ref())) {
-            (None, _) => None,
-            (Some(Admin::Tcp(address)), _) => {
-                Some(AdminSocket::Tcp(BoundSocket::take(&mut spares, *address, |_| Ok(()))?))
-            }
-            (Some(Admin::Unix(path)), Some(kept @ AdminSocket::Unix(old, _))) if path == old => {
-                Some(kept.clone())
-            }
-            (Some(Admin::Unix(path)), _) => {
-                let failed =
-                    |why| Error::Failed(format!("cannot listen on {}: {why}", path.display()));
-                let socket = bind_unix(path, is_successor).map_err(failed)?;
-                Some(AdminSocket::Unix(path.clone(), Arc::new(socket)))
-            }
-        };
-        for spare in spares.into_iter().filter(is_activated) {
-            let listen = Listen { address: spare.local, allow: config.allow.clone(), pods: false };
-            sockets.push((spare, listen, Mode::Proxy));
+        let mut admin = None;
+        if let Some(Admin::Tcp(address)) = config.admin {
+            let bound = BoundSocket::take_or_bind(&mut inherited, address, |_| Ok(()))?;
+            admin = Some(AdminSocket::Tcp(bound));
         }
-        if sockets.is_empty() {
-            return Err(
-                crate::config::Error::new("`listen` is empty, so nobody could connect").into()
-            );
+        for bound in inherited.into_iter().filter(BoundSocket::is_activated) {
+            let listen =
+                Listen { address: bound.address, allow: config.allow.clone(), pods: false };
+            for_clients.push((bound, listen, Mode::Proxy));
         }
-        for (BoundSocket { socket, .. }, _, mode) in &sockets {
+        if for_clients.is_empty() {
+            return Err(config::Error::new("`listen` is empty, so nobody could connect").into());
+        }
+        for (BoundSocket { socket, .. }, _, mode) in &for_clients {
             net::configure(&**socket)?;
             // A proxy's client speaks first, and to accept it only then saves a wake-up.
             sys::socket::set_defer_accept(&**socket, *mode == Mode::Proxy)?;
         }
-        Ok(Self { sockets, admin })
+        Ok(Self { for_clients, admin })
+    }
+
+    /// Adds the admin socket, if `config` gives it a path. A successor takes that path over.
+    pub fn bind_admin_path(
+        &mut self,
+        config: &Config,
+        old: Option<&Self>,
+        is_successor: bool,
+    ) -> Result<(), Error> {
+        let Some(Admin::Unix(path)) = &config.admin else { return Ok(()) };
+        let socket = match old.and_then(|old| old.admin.as_ref()) {
+            Some(AdminSocket::Path(old_path, socket)) if old_path == path => socket.clone(),
+            // The endpoint changes nothing, so it is left to the directory to say who may ask.
+            _ => Arc::new(local_socket::listen(path, is_successor).map_err(|why| {
+                Error::Failed(format!("cannot listen on {}: {why}", path.display()))
+            })?),
+        };
+        self.admin = Some(AdminSocket::Path(path.clone(), socket));
+        Ok(())
     }
 
     /// Accepts on every socket, until the tasks are dropped.
-    pub fn serve(&self, endpoint: &Arc<Endpoint>) -> JoinSet<()> {
+    pub fn serve(&self, instance: &Arc<Instance>) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
-        for (spare, _, mode) in &self.sockets {
-            tasks.spawn(inbound::accept(
-                endpoint.service.clone(),
-                spare.socket.clone(),
-                spare.local,
-                *mode,
-            ));
+        for (BoundSocket { socket, address, .. }, _, mode) in &self.for_clients {
+            tasks.spawn(inbound::accept(instance.inbound.clone(), socket.clone(), *address, *mode));
         }
-        let endpoint = endpoint.clone();
+        let instance = instance.clone();
         match self.admin.clone() {
             Some(AdminSocket::Tcp(BoundSocket { socket, .. })) => {
-                tasks.spawn(async move { endpoint.serve(|| socket.accept()).await });
+                tasks.spawn(async move { admin::serve(instance, || socket.accept()).await });
             }
-            Some(AdminSocket::Unix(_, socket)) => {
-                tasks.spawn(async move { endpoint.serve(|| socket.accept()).await });
+            Some(AdminSocket::Path(_, socket)) => {
+                tasks.spawn(async move { admin::serve(instance, || socket.accept()).await });
             }
             None => {}
         }
         tasks
     }
 
-    /// Each with the address that it is really bound to.
+    /// The listeners for clients, each with the address that it is really bound to.
     pub fn all(&self) -> impl Iterator<Item = (&Listen, Mode)> {
-        self.sockets.iter().map(|(_, listen, mode)| (listen, *mode))
+        self.for_clients.iter().map(|(_, listen, mode)| (listen, *mode))
     }
 
-    /// Those that clients can be pointed at.
+    /// The listeners that clients can be pointed at.
     pub fn proxies(&self) -> Vec<Listen> {
-        self.all()
-            .filter(|&(_, mode)| mode == Mode::Proxy)
-            .map(|(listen, _)| listen.clone())
-            .collect()
+        let proxies = self.all().filter(|&(_, mode)| mode == Mode::Proxy);
+        proxies.map(|(listen, _)| listen.clone()).collect()
     }
 
     pub fn admin(&self) -> Option<Admin> {
         self.admin.as_ref().map(|admin| match admin {
-            AdminSocket::Tcp(spare) => Admin::Tcp(spare.local),
-            AdminSocket::Unix(path, _) => Admin::Unix(path.clone()),
+            AdminSocket::Tcp(bound) => Admin::Tcp(bound.address),
+            AdminSocket::Path(path, _) => Admin::Unix(path.clone()),
         })
     }
 
-    pub fn own(&self) -> Own {
-        let listeners = self.sockets.iter().map(|(spare, ..)| spare.local).collect();
-        Own { listeners, admin: self.tcp_admin().map(|spare| spare.local) }
+    pub fn own(&self) -> OwnAddresses {
+        let listeners = self.all().map(|(listen, _)| listen.address).collect();
+        OwnAddresses { listeners, admin: self.tcp_admin().map(|bound| bound.address) }
     }
 
-    /// Every TCP socket.
-    pub fn spares(&self) -> Vec<BoundSocket> {
-        self.sockets.iter().map(|(spare, ..)| spare).chain(self.tcp_admin()).cloned().collect()
+    /// Every TCP socket, for the next configuration or a successor to inherit.
+    pub fn sockets(&self) -> Vec<BoundSocket> {
+        self.for_clients.iter().map(|(bound, ..)| bound).chain(self.tcp_admin()).cloned().collect()
     }
 
     fn tcp_admin(&self) -> Option<&BoundSocket> {
         match &self.admin {
-            Some(AdminSocket::Tcp(spare)) => Some(spare),
+            Some(AdminSocket::Tcp(bound)) => Some(bound),
             _ => None,
         }
     }
 }
 
-fn prepare(socket: &socket2::Socket, listen: &Listen, config: &Config) -> io::Result<()> {
+fn set_options(socket: &socket2::Socket, listen: &Listen, config: &Config) -> io::Result<()> {
     net::configure(socket)?;
     let address = listen.address;
     if address.is_ipv6() {
@@ -220,23 +235,5 @@ fn prepare(socket: &socket2::Socket, listen: &Listen, config: &Config) -> io::Re
         socket.set_only_v6(config.listen.iter().chain(&config.transparent).any(is_twin))?;
     }
     // The pods' address may be put on its interface after firsthop has started.
-    match (listen.pods, address.is_ipv4()) {
-        (true, true) => socket.set_freebind_v4(true),
-        (true, false) => socket.set_freebind_v6(true),
-        (false, _) => Ok(()),
-    }
-}
-
-/// Replaces a socket that a dead daemon, or our predecessor, has left at `path`.
-fn bind_unix(path: &Path, is_successor: bool) -> io::Result<UnixListener> {
-    if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
-        && (is_successor || std::os::unix::net::UnixStream::connect(path).is_err())
-    {
-        fs::remove_file(path)?;
-    }
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let socket = UnixListener::bind(path)?;
-    // It only tells, so its directory decides who may ask.
-    fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    Ok(socket)
+    if listen.pods { sys::interfaces::allow_absent_address(socket, address) } else { Ok(()) }
 }

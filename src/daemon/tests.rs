@@ -1,4 +1,8 @@
+//! What only a daemon inside the test's own process can show.
+
 use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
@@ -6,8 +10,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-use super::*;
-use crate::config::{Environment, Flags, Needs};
+use super::serving::Daemon;
+use crate::config::{Config, Environment, Flags, Needs};
 
 /// Panics in the task that writes the next connection's record, once it is set.
 struct Trap(Arc<AtomicBool>);
@@ -62,7 +66,7 @@ async fn a_panic_resets_its_own_connection_and_no_other() {
         ..Flags::default()
     };
     let config = Config::load(&flags, &Environment::default(), Needs::Everything).unwrap();
-    let daemon = Daemon::start(config).unwrap();
+    let daemon = Daemon::start(config, Vec::new(), false).unwrap();
     let (proxy, origin) = (daemon.addresses()[0], TcpListener::bind("127.0.0.1:0").await.unwrap());
     let before = tunnel(proxy, &origin).await;
 
@@ -71,7 +75,7 @@ async fn a_panic_resets_its_own_connection_and_no_other() {
 
     assert_eq!(victim.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
     assert!(!is_set.load(Relaxed));
-    assert_eq!(daemon.service.capacity.open(), 1);
+    assert_eq!(daemon.instance.inbound.capacity.open(), 1);
     for (mut client, mut server) in [before, tunnel(proxy, &origin).await] {
         client.write_u8(7).await.unwrap();
         assert_eq!(server.read_u8().await.unwrap(), 7);

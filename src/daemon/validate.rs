@@ -13,14 +13,24 @@ use crate::target::Host;
 
 /// Finds what would keep `config` from being served, without binding or writing anything.
 pub fn validate(config: &Arc<Config>) -> Result<(), Error> {
-    refuse_shared_address(config)?;
-    refuse_own_upstream(config, &config.addresses(), &Resolver::new(config))?;
+    check_addresses(config, [], &Resolver::new(config))?;
     Acceptor::new(config, &[], None).map_err(Error::new)?;
     ClientPolicy::new(config, Vec::new())?;
     Gateway::detached(config, Learned::default()).map(drop)
 }
 
-pub(super) fn refuse_shared_address(config: &Config) -> Result<(), Error> {
+/// Checks the addresses that `config` listens on, with `others` that the daemon has beside them.
+pub(super) fn check_addresses(
+    config: &Config,
+    others: impl IntoIterator<Item = SocketAddr>,
+    resolver: &Resolver,
+) -> Result<(), Error> {
+    refuse_shared_address(config)?;
+    let listeners: Vec<_> = config.addresses().into_iter().chain(others).collect();
+    refuse_own_upstream(config, &listeners, resolver)
+}
+
+fn refuse_shared_address(config: &Config) -> Result<(), Error> {
     let mut all = config.addresses();
     if let Some(Admin::Tcp(admin)) = config.admin {
         all.push(admin);
@@ -40,20 +50,24 @@ pub(super) fn refuse_shared_address(config: &Config) -> Result<(), Error> {
     Ok(())
 }
 
+pub(super) fn has_upstream(config: &Config) -> bool {
+    !config.upstreams.is_empty() || config.pac.is_some()
+}
+
 /// A file that has gone or is half written reads as an empty one, which sends everything direct.
-pub(super) fn refuse_lost_upstream(old: &Config, new: &Config) -> Result<(), Error> {
-    let has_way = |config: &Config| !config.upstreams.is_empty() || config.pac.is_some();
-    if has_way(old) && !has_way(new) {
+/// So neither a reload nor a hand-over may leave a daemon that had an upstream without one.
+pub(super) fn refuse_lost_upstream(had_upstream: bool, new: &Config) -> Result<(), Error> {
+    if had_upstream && !has_upstream(new) {
         return Err(Error::new(
-            "the new one has no upstream; to send everything direct, set `upstream = \"direct\"`, \
-             or restart",
+            "the new configuration has no upstream; to send everything direct, set \
+             `upstream = \"direct\"`, or restart",
         ));
     }
     Ok(())
 }
 
 /// An alias that only DNS knows is caught later, on each dial.
-pub(super) fn refuse_own_upstream(
+fn refuse_own_upstream(
     config: &Config,
     listeners: &[SocketAddr],
     resolver: &Resolver,

@@ -176,6 +176,14 @@ fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
+/// Lets `socket` be bound to `address` while no interface has it.
+pub fn allow_absent_address(
+    socket: &socket2::Socket,
+    address: std::net::SocketAddr,
+) -> io::Result<()> {
+    if address.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,11 +2,16 @@
 
 #![allow(unsafe_code)]
 
+pub mod child;
 pub mod file;
 pub mod gssapi;
+pub mod handover;
 pub mod inotify;
 pub mod interfaces;
+pub mod journal;
+pub mod local_socket;
 pub mod lookup;
+pub mod manager;
 pub mod memory;
 pub mod netlink;
 pub mod pipe;

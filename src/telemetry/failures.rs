@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
@@ -49,7 +49,7 @@ impl Failures {
             outcome: noted.failure.cause.word().into(),
             cause: noted.failure.to_string(),
         };
-        self.noted().iter().map(status).collect()
+        self.0.lock().iter().map(status).collect()
     }
 
     pub(super) fn note(
@@ -60,7 +60,7 @@ impl Failures {
         failure: &Failure,
     ) {
         let (target, failure) = (target.cloned(), failure.clone());
-        let mut noted = self.noted();
+        let mut noted = self.0.lock();
         let same = noted.iter().position(|it| {
             (&it.target, &it.failure.hop, it.failure.cause)
                 == (&target, &failure.hop, failure.cause)
@@ -68,9 +68,5 @@ impl Failures {
         let count = 1 + same.and_then(|at| noted.remove(at)).map_or(0, |it| it.count);
         noted.truncate(REMEMBERED - 1);
         noted.push_front(Noted { at: Instant::now(), count, client, target, route, failure });
-    }
-
-    fn noted(&self) -> MutexGuard<'_, VecDeque<Noted>> {
-        self.0.lock()
     }
 }

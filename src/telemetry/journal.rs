@@ -2,36 +2,24 @@
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
-use std::os::unix::net::UnixDatagram;
 
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level};
 
 use super::format;
 use crate::config::LogFormat;
+use crate::sys::journal::Journal;
 
-const SOCKET: &str = "/run/systemd/journal/socket";
 const MESSAGE: &str = "MESSAGE=";
 
-pub struct Journal(UnixDatagram);
-
-impl Journal {
-    /// The journal, if that is where standard error leads. The variable alone may be inherited.
-    pub fn of_stderr() -> Option<Self> {
-        let stream = std::env::var_os("JOURNAL_STREAM")?;
-        let stderr = rustix::fs::fstat(io::stderr()).ok()?;
-        let is_journal = stream == *format!("{}:{}", stderr.st_dev, stderr.st_ino);
-        is_journal.then(UnixDatagram::unbound)?.ok().map(Self)
-    }
-
-    /// Sends what [`entry`] made. It waits while journald is behind.
-    pub fn send(&self, entries: &str) {
-        for entry in entries.split_inclusive("\n\n") {
-            let sent = self.0.send_to(entry.strip_suffix('\n').unwrap_or(entry).as_bytes(), SOCKET);
-            // Too large, or the socket is out of reach, as in a container. The stream still works.
-            if let (Err(_), Some(line)) = (sent, entry.split_inclusive('\n').next()) {
-                _ = io::stderr().write_all(line.trim_start_matches(MESSAGE).as_bytes());
-            }
+/// Sends what [`entry`] made. It blocks while journald is behind.
+pub fn write(journal: &Journal, entries: &str) {
+    for entry in entries.split_inclusive("\n\n") {
+        let sent = journal.send(entry.strip_suffix('\n').unwrap_or(entry));
+        // The entry may be too large, or the socket out of reach, as in a container. Standard
+        // error still leads to the journal then, so the message goes there without its fields.
+        if let (Err(_), Some(line)) = (sent, entry.split_inclusive('\n').next()) {
+            _ = io::stderr().write_all(line.trim_start_matches(MESSAGE).as_bytes());
         }
     }
 }

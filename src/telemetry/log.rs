@@ -9,10 +9,10 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata};
 
-use super::format;
-use super::journal::{self, Journal};
 use super::writer::{self, Writer};
+use super::{format, journal};
 use crate::config::{Log, LogFormat};
+use crate::sys::journal::Journal;
 
 static SETTINGS: RwLock<Log> =
     RwLock::new(Log { level: LevelFilter::OFF, format: LogFormat::Text });
@@ -26,7 +26,7 @@ pub fn configure(settings: Log) {
         let journal = Journal::of_stderr();
         let render = if journal.is_some() { journal::entry } else { format::line };
         let write = move || match journal {
-            Some(journal) => WRITER.run(|entries| journal.send(entries)),
+            Some(socket) => WRITER.run(|entries| journal::write(&socket, entries)),
             None => WRITER.run(writer::write_lines),
         };
         if std::thread::Builder::new().name("log".into()).spawn(write).is_ok() {

@@ -4,6 +4,7 @@ mod failures;
 mod format;
 mod journal;
 pub mod log;
+mod protocol;
 mod record;
 mod tally;
 mod targets;
@@ -11,6 +12,7 @@ mod writer;
 
 pub use failures::FailureStatus;
 pub use format::push_escaped;
-pub use record::{Protocol, Record, Trail};
+pub use protocol::Protocol;
+pub use record::{Record, Trail};
 pub use tally::{RouteStatus, Tally};
 pub use targets::TargetStatus;

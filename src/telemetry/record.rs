@@ -4,19 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::protocol::Protocol;
 use super::tally::{Meter, Tally};
 use crate::failure::Failure;
 use crate::net::relay::Carried;
 use crate::route::{Action, Rule};
 use crate::target::Target;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Http,
-    Connect,
-    Socks5,
-    Transparent,
-}
 
 pub struct Record {
     client: SocketAddr,
@@ -119,18 +112,5 @@ impl Drop for Record {
             duration_ms = self.began.elapsed().as_millis() as u64,
             "connection",
         );
-    }
-}
-
-impl Protocol {
-    pub(super) const ALL: [Self; 4] = [Self::Http, Self::Connect, Self::Socks5, Self::Transparent];
-
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::Connect => "connect",
-            Self::Socks5 => "socks5",
-            Self::Transparent => "transparent",
-        }
     }
 }

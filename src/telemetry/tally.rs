@@ -12,8 +12,8 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
 
-use super::Protocol;
 use super::failures::Failures;
+use super::protocol::Protocol;
 use super::targets::{Targets, Usage};
 use crate::failure::{Cause, Failure, Hop};
 use crate::net::relay::Carried;
@@ -33,7 +33,7 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 pub struct Tally {
     pub targets: Targets,
     pub recent_failures: Failures,
-    lanes: [Lane; ROUTES.len()],
+    by_route: [RouteCounters; ROUTES.len()],
     connections: Family<Labels<2>, Counter>,
     failures: Family<Labels<3>, Counter>,
     bytes: Family<Labels<2>, Counter>,
@@ -42,13 +42,13 @@ pub struct Tally {
 }
 
 /// One route's series, looked up ahead so that a request has none to look up.
-struct Lane {
+struct RouteCounters {
     route: Option<Action>,
     connections: [Counter; Protocol::ALL.len()],
     tunnels: Gauge,
     up: Counter,
     down: Counter,
-    /// Those that are not a client's own leaving.
+    /// Failures other than a reset by the client.
     failures: Counter,
 }
 
@@ -65,7 +65,7 @@ pub struct RouteStatus {
 
 /// One connection's part in the counts, from when its way is known.
 pub(super) struct Meter {
-    lane: &'static Lane,
+    counters: &'static RouteCounters,
     usage: Option<Arc<Usage>>,
     counted: Carried,
     is_tunnel: bool,
@@ -87,12 +87,12 @@ impl Tally {
     fn new() -> Self {
         let (connections, bytes, tunnels): (Family<_, _>, Family<_, _>, Family<_, _>) =
             Default::default();
-        let lane = |route| {
+        let counters = |route| {
             let label = ("route", word(route));
             let by_protocol = |protocol: Protocol| {
                 connections.get_or_create_owned(&[label, ("protocol", protocol.word())])
             };
-            Lane {
+            RouteCounters {
                 route,
                 connections: Protocol::ALL.map(by_protocol),
                 tunnels: tunnels.get_or_create_owned(&[label]),
@@ -104,7 +104,7 @@ impl Tally {
         Self {
             targets: Targets::default(),
             recent_failures: Failures::default(),
-            lanes: ROUTES.map(lane),
+            by_route: ROUTES.map(counters),
             connections,
             failures: Family::default(),
             bytes,
@@ -114,15 +114,15 @@ impl Tally {
     }
 
     pub fn routes(&self) -> Vec<RouteStatus> {
-        let status = |lane: &Lane| RouteStatus {
-            route: word(lane.route).into(),
-            open_tunnels: lane.tunnels.get().unsigned_abs(),
-            connections: lane.connections.iter().map(Counter::get).sum(),
-            failures: lane.failures.get(),
-            bytes_up: lane.up.get(),
-            bytes_down: lane.down.get(),
+        let status = |counters: &RouteCounters| RouteStatus {
+            route: word(counters.route).into(),
+            open_tunnels: counters.tunnels.get().unsigned_abs(),
+            connections: counters.connections.iter().map(Counter::get).sum(),
+            failures: counters.failures.get(),
+            bytes_up: counters.up.get(),
+            bytes_down: counters.down.get(),
         };
-        self.lanes.iter().map(status).collect()
+        self.by_route.iter().map(status).collect()
     }
 
     pub fn register(&self, registry: &mut Registry) {
@@ -144,11 +144,11 @@ impl Tally {
         target: Option<&Target>,
         route: Option<Action>,
     ) -> Meter {
-        let lane = &self.lanes[ROUTES.iter().take_while(|&&other| other != route).count()];
-        lane.connections[protocol as usize].inc();
-        // Without a route the client was not admitted, and gets no say in the list.
+        let counters = &self.by_route[ROUTES.iter().take_while(|&&other| other != route).count()];
+        counters.connections[protocol as usize].inc();
+        // A client without a route was not admitted, so its target stays out of `status`.
         let usage = target.zip(route).map(|(target, route)| self.targets.visit(target, route));
-        Meter { lane, usage, counted: Carried::default(), is_tunnel: false }
+        Meter { counters, usage, counted: Carried::default(), is_tunnel: false }
     }
 }
 
@@ -156,9 +156,9 @@ impl Meter {
     /// Counts as an open tunnel from now until it is dropped.
     pub fn into_tunnel(mut self, setup: Duration) -> Self {
         self.is_tunnel = true;
-        self.lane.tunnels.inc();
+        self.counters.tunnels.inc();
         self.usage.iter().for_each(|usage| usage.open_tunnel());
-        let label = [("route", word(self.lane.route))];
+        let label = [("route", word(self.counters.route))];
         TALLY.opening.get_or_create(&label).observe(setup.as_secs_f64());
         self
     }
@@ -167,11 +167,11 @@ impl Meter {
     pub fn advance(&mut self, carried: Carried) {
         let before = std::mem::replace(&mut self.counted, carried);
         if let up @ 1.. = carried.up.saturating_sub(before.up) {
-            self.lane.up.inc_by(up);
+            self.counters.up.inc_by(up);
             self.usage.iter().for_each(|usage| _ = usage.up.fetch_add(up, Relaxed));
         }
         if let down @ 1.. = carried.down.saturating_sub(before.down) {
-            self.lane.down.inc_by(down);
+            self.counters.down.inc_by(down);
             self.usage.iter().for_each(|usage| _ = usage.down.fetch_add(down, Relaxed));
         }
     }
@@ -183,12 +183,12 @@ impl Meter {
             Hop::Origin(_) => "origin",
             Hop::Upstream(_) => "upstream",
         };
-        let route = self.lane.route;
+        let route = self.counters.route;
         let labels = [("route", word(route)), ("hop", hop), ("outcome", failure.cause.word())];
         TALLY.failures.get_or_create(&labels).inc();
         // Many clients leave by a reset, and would push every real failure out of sight.
         if (&failure.hop, failure.cause) != (&Hop::Client, Cause::Reset) {
-            self.lane.failures.inc();
+            self.counters.failures.inc();
             TALLY.recent_failures.note(client, target, route, failure);
         }
     }
@@ -197,7 +197,7 @@ impl Meter {
 impl Drop for Meter {
     fn drop(&mut self) {
         if self.is_tunnel {
-            self.lane.tunnels.dec();
+            self.counters.tunnels.dec();
             self.usage.iter().for_each(|usage| TALLY.targets.close_tunnel(usage));
         }
     }

@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::route::Action;
 use crate::target::Target;
 
 /// A target without a tunnel is forgotten after this many seconds unused.
-const MEMORY: u64 = Duration::from_mins(15).as_secs();
+const MAX_IDLE: u64 = Duration::from_mins(15).as_secs();
 /// How many targets may be new before the quiet ones are forgotten.
-const ROOM: usize = 256;
-/// How many lead by each measure: of those that are kept then, and of those that are shown.
+const MAX_NEWCOMERS: usize = 256;
+/// How many of the busiest by each measure are kept when that happens.
 const KEPT: usize = 64;
+/// How many of the busiest by each measure `status` shows.
 const SHOWN: usize = 6;
 /// By bytes alone, a watch that is open for days, or a storm of small requests, would never show.
 const MEASURES: [fn(&Usage) -> u64; 3] = [
@@ -73,7 +74,7 @@ impl Targets {
             bytes_up: usage.up.load(Relaxed),
             bytes_down: usage.down.load(Relaxed),
         };
-        let leaders = self.table().leaders(SHOWN, self.now());
+        let leaders = self.table.lock().leaders(SHOWN, self.now());
         let mut busiest: Vec<_> = leaders.into_iter().map(status).collect();
         busiest.sort_by_key(|it| (Reverse(it.bytes_up + it.bytes_down), it.target.clone()));
         busiest
@@ -82,7 +83,7 @@ impl Targets {
     /// Counts a connection.
     pub(super) fn visit(&self, target: &Target, route: Action) -> Arc<Usage> {
         let (key, now) = ((target.clone(), route.word()), self.now());
-        let mut table = self.table();
+        let mut table = self.table.lock();
         let known = table.usages.get(&key).filter(|usage| usage.is_recent(now)).cloned();
         let usage = known.unwrap_or_else(|| table.admit(key, now));
         usage.connections.fetch_add(1, Relaxed);
@@ -98,10 +99,6 @@ impl Targets {
     fn now(&self) -> u64 {
         self.epoch.elapsed().as_secs()
     }
-
-    fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock()
-    }
 }
 
 impl Default for Targets {
@@ -114,7 +111,7 @@ impl Table {
     fn admit(&mut self, key: Key, now: u64) -> Arc<Usage> {
         self.newcomers += 1;
         // With many tunnels open the sweep is long, and so it is rare.
-        if self.newcomers > ROOM.max(self.usages.len() / 2) {
+        if self.newcomers > MAX_NEWCOMERS.max(self.usages.len() / 2) {
             let mut kept = self.leaders(KEPT, now);
             kept.extend(self.usages.drain().filter(|(_, usage)| Arc::strong_count(usage) > 1));
             *self = Self { usages: kept, newcomers: 0 };
@@ -146,7 +143,7 @@ impl Usage {
     }
 
     fn is_recent(&self, now: u64) -> bool {
-        self.tunnels.load(Relaxed) > 0 || now < self.last_used.load(Relaxed) + MEMORY
+        self.tunnels.load(Relaxed) > 0 || now < self.last_used.load(Relaxed) + MAX_IDLE
     }
 }
 
@@ -171,7 +168,7 @@ mod tests {
 
         for number in 0..5_000 {
             visit(&targets, &format!("host-{number}")).down.store(1_000, Relaxed);
-            assert!(targets.table().usages.len() <= ROOM + 3 * KEPT + 2);
+            assert!(targets.table.lock().usages.len() <= MAX_NEWCOMERS + 3 * KEPT + 2);
         }
 
         let names = names(&targets);
@@ -186,7 +183,7 @@ mod tests {
         let watch = visit(&targets, "api");
         watch.open_tunnel();
 
-        targets.epoch -= Duration::from_secs(MEMORY);
+        targets.epoch -= Duration::from_secs(MAX_IDLE);
 
         assert_eq!(names(&targets), ["api:443"]);
         assert_eq!(visit(&targets, "registry").down.load(Relaxed), 0);

@@ -4,7 +4,9 @@ use std::io::{self, Write as _};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex};
+
+use crate::sys::journal::ATOMIC_WRITE;
 
 /// Lines beyond this many waiting bytes are counted and dropped.
 const BACKLOG: usize = 1 << 20;
@@ -16,7 +18,7 @@ pub struct Writer {
     queue: Mutex<Queue>,
     filled: Condvar,
     emptied: Condvar,
-    /// Since the start.
+    /// How many lines have been dropped since the start.
     pub dropped: AtomicU64,
 }
 
@@ -28,7 +30,7 @@ struct Queue {
 
 impl Writer {
     pub fn push(&self, line: &str) {
-        let mut queue = self.queue();
+        let mut queue = self.queue.lock();
         if queue.text.len() > BACKLOG {
             self.dropped.fetch_add(1, Relaxed);
             return;
@@ -41,14 +43,14 @@ impl Writer {
 
     /// Waits, for at most `limit`, until every line is written.
     pub fn flush(&self, limit: Duration) {
-        self.emptied.wait_while_for(&mut self.queue(), |queue| queue.is_awake, limit);
+        self.emptied.wait_while_for(&mut self.queue.lock(), |queue| queue.is_awake, limit);
     }
 
-    /// The writing thread.
+    /// The body of the writing thread. It never returns.
     pub fn run(&self, write: impl Fn(&str)) {
         let mut reported = 0;
         loop {
-            let mut queue = self.queue();
+            let mut queue = self.queue.lock();
             while queue.text.is_empty() {
                 queue.is_awake = false;
                 self.emptied.notify_all();
@@ -64,17 +66,13 @@ impl Writer {
             std::thread::sleep(GATHER);
         }
     }
-
-    fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock()
-    }
 }
 
 /// Writes whole lines in pieces that a pipe keeps whole, as a successor shares our standard error.
 pub fn write_lines(lines: &str) {
     let mut bytes = lines.as_bytes();
     while !bytes.is_empty() {
-        let fitting = &bytes[..bytes.len().min(libc::PIPE_BUF)];
+        let fitting = &bytes[..bytes.len().min(ATOMIC_WRITE)];
         let end =
             fitting.iter().rposition(|&byte| byte == b'\n').map_or(fitting.len(), |at| at + 1);
         let (piece, rest) = bytes.split_at(end);

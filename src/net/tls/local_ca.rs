@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
@@ -22,7 +23,7 @@ use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
 use super::{PROVIDER, files};
-use crate::sys::file::{set_aside, write_atomic};
+use crate::sys::state;
 use crate::target::Host;
 
 /// The certificate's name in the state directory.
@@ -39,10 +40,12 @@ pub struct LocalCa {
     names: Vec<Host>,
     /// The key from before a reload, if it exists only in memory.
     inherited: Option<Arc<KeyPair>>,
-    issued: Mutex<Option<Issued>>,
+    issued: ArcSwapOption<Issued>,
+    /// Held by the blocking thread that issues a certificate. A handshake never waits for it.
+    issuing: Mutex<()>,
 }
 
-struct Issued {
+pub struct Issued {
     at: SystemTime,
     ca_pem: String,
     ca_key: Arc<KeyPair>,
@@ -56,12 +59,14 @@ impl LocalCa {
             directory,
             names,
             inherited: previous.and_then(Self::unstored_key),
-            issued: Mutex::new(None),
+            issued: ArcSwapOption::empty(),
+            issuing: Mutex::new(()),
         }
     }
 
     fn unstored_key(&self) -> Option<Arc<KeyPair>> {
-        match &*self.issued.lock() {
+        let _issuing = self.issuing.lock();
+        match &*self.issued.load() {
             Some(issued) => (!issued.is_stored).then(|| issued.ca_key.clone()),
             None => self.inherited.clone(),
         }
@@ -70,21 +75,29 @@ impl LocalCa {
     /// The CA's certificate. A stored one that will do costs no cryptography.
     pub fn prepare(&self) -> Option<String> {
         let now = SystemTime::now();
-        self.stored(now, None).or_else(|| self.current(now, |issued| issued.ca_pem.clone()))
+        self.stored(now, None).or_else(|| Some(self.issue_if_due(now)?.ca_pem.clone()))
     }
 
-    fn current<T>(&self, now: SystemTime, read: impl FnOnce(&Issued) -> T) -> Option<T> {
-        let mut issued = self.issued.lock();
+    /// Whether the listener needs a new certificate before its next handshake.
+    pub fn is_due(&self, now: SystemTime) -> bool {
         // A clock that has jumped back, as one without a battery does, calls for a new one too.
-        let age = issued.as_ref().and_then(|issued| now.duration_since(issued.at).ok());
-        if age.is_none_or(|age| age > DAY * LEAF_DAYS / 3) {
-            let key = issued.as_ref().map(|old| &old.ca_key).or(self.inherited.as_ref()).cloned();
-            match self.issue(now, key) {
-                Ok(new) => *issued = Some(new),
+        let age = self.issued.load().as_ref().and_then(|issued| now.duration_since(issued.at).ok());
+        age.is_none_or(|age| age > DAY * LEAF_DAYS / 3)
+    }
+
+    /// Gives what is in force afterwards. It blocks.
+    pub fn issue_if_due(&self, now: SystemTime) -> Option<Arc<Issued>> {
+        let _issuing = self.issuing.lock();
+        // Another thread may have issued one while this one waited, which is no jump of the clock.
+        let now = now.max(SystemTime::now());
+        if self.is_due(now) {
+            let old = self.issued.load().as_ref().map(|old| old.ca_key.clone());
+            match self.issue(now, old.or_else(|| self.inherited.clone())) {
+                Ok(new) => self.issued.store(Some(Arc::new(new))),
                 Err(why) => tracing::error!("cannot issue the listener's certificate: {why}"),
             }
         }
-        issued.as_ref().map(read)
+        self.issued.load_full()
     }
 
     fn issue(&self, now: SystemTime, old: Option<Arc<KeyPair>>) -> Result<Issued, Box<dyn Error>> {
@@ -98,7 +111,7 @@ impl LocalCa {
             Some(pem) => pem,
             None => {
                 let pem = ca.self_signed(&*ca_key)?.pem();
-                let stored = match &self.directory {
+                let stored = match self.directory.as_ref().filter(|_| state::is_writable()) {
                     Some(directory) if is_key_safe => store(directory, &ca_key, &pem),
                     Some(_) => Err(io::Error::other("its key cannot be read")),
                     None => Ok(()),
@@ -176,7 +189,7 @@ impl LocalCa {
         let Some(path) = path.filter(|path| path.exists()) else { return Ok(None) };
         let key = KeyPair::from_pem(&String::from_utf8_lossy(&std::fs::read(&path)?)).ok();
         if key.is_none() {
-            let aside = set_aside(&path)?;
+            let aside = state::set_aside(&path)?;
             tracing::warn!("the local CA's key is damaged, and is now {}", aside.display());
         }
         Ok(key)
@@ -186,8 +199,8 @@ impl LocalCa {
 fn store(directory: &Path, key: &KeyPair, pem: &str) -> io::Result<()> {
     let path = directory.join(CA_FILE);
     let is_renewal = path.exists();
-    write_atomic(&directory.join(KEY_FILE), key.serialize_pem().as_bytes(), 0o600)
-        .and_then(|()| write_atomic(&path, pem.as_bytes(), 0o644))
+    state::write(&directory.join(KEY_FILE), key.serialize_pem().as_bytes(), 0o600)
+        .and_then(|()| state::write(&path, pem.as_bytes(), 0o644))
         .map_err(|why| io::Error::other(format!("{}: {why}", directory.display())))?;
     if is_renewal {
         tracing::warn!("{} was renewed; give https:// clients the new copy", path.display());
@@ -218,7 +231,7 @@ where
 
 impl ResolvesServerCert for LocalCa {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.current(SystemTime::now(), |issued| issued.leaf.clone())
+        self.issued.load().as_ref().map(|issued| issued.leaf.clone())
     }
 }
 
@@ -241,9 +254,8 @@ mod tests {
     fn it_is_renewed_with_the_same_key_before_it_expires_or_when_its_names_change() {
         let directory = tempfile::tempdir().unwrap();
         let after = |days: u32, names: &str| {
-            let read = |issued: &Issued| issued.ca_pem.clone();
-            let pem =
-                ca(directory.path(), names).current(SystemTime::now() + DAY * days, read).unwrap();
+            let issued = ca(directory.path(), names).issue_if_due(SystemTime::now() + DAY * days);
+            let pem = issued.unwrap().ca_pem.clone();
             (pem, std::fs::read(directory.path().join(KEY_FILE)).unwrap())
         };
         let first = after(0, "127.0.0.1 ::1 localhost");
@@ -258,8 +270,7 @@ mod tests {
     fn the_listeners_certificate_is_replaced_long_before_it_expires() {
         let ca = LocalCa::new(None, vec!["localhost".parse().unwrap()], None);
         let start = SystemTime::now();
-        let leaf =
-            |days| ca.current(start + DAY * days, |issued| issued.leaf.cert.clone()).unwrap();
+        let leaf = |days| ca.issue_if_due(start + DAY * days).unwrap().leaf.cert.clone();
         let first = leaf(0);
         assert_eq!(leaf(1), first);
         assert_ne!(leaf(LEAF_DAYS / 2), first);

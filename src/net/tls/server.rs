@@ -3,10 +3,12 @@
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use rustls::ServerConfig;
 use rustls::server::ResolvesServerCert;
 use rustls::sign::SingleCertAndKey;
+use tokio::task::spawn_blocking;
 use tokio_rustls::{TlsAcceptor, TlsStream};
 
 use super::local_ca::LocalCa;
@@ -47,12 +49,17 @@ impl Acceptor {
     }
 
     /// The local CA's certificate as PEM, made now if need be so that clients can trust it
-    /// before they connect.
+    /// before they connect. It blocks.
     pub fn prepare_local_ca(&self) -> Option<String> {
         self.local_ca.as_ref()?.prepare()
     }
 
     pub async fn accept(&self, stream: Stream) -> io::Result<Stream> {
+        if let Some(ca) = self.local_ca.as_ref().filter(|ca| ca.is_due(SystemTime::now())).cloned()
+        {
+            // Making keys and storing them would hold up every other connection on this thread.
+            spawn_blocking(move || ca.issue_if_due(SystemTime::now())).await?;
+        }
         Ok(TlsStream::from(Box::pin(self.acceptor.accept(stream)).await?).into())
     }
 }
