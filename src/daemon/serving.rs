@@ -48,11 +48,15 @@ impl Daemon {
             admin: None,
             ..config
         };
-        Self::start(config, Vec::new(), false)
+        Self::start(config)
+    }
+
+    pub fn start(config: Config) -> Result<Self, Error> {
+        Self::serve(config, Vec::new(), false)
     }
 
     /// Serves, on the `inherited` sockets where they fit.
-    pub(super) fn start(
+    pub(super) fn serve(
         config: Config,
         inherited: Vec<BoundSocket>,
         is_successor: bool,

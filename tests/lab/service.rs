@@ -221,3 +221,30 @@ fn processes(systemd: &Systemd) -> Vec<String> {
 fn wait_for_journal(systemd: &Systemd, text: &str) {
     wait_until(&format!("`{text}` in the journal"), || systemd.journal().contains(text));
 }
+
+/// The first release sets the variable to `1`, and so does not say whether it has an upstream.
+#[test]
+fn successor_asks_a_predecessor_that_does_not_tell_of_its_upstream() {
+    let (lab, binary) = (Lab::new(), env!("CARGO_BIN_EXE_firsthop"));
+    let squid = lab.squid().start();
+    let upstream = format!("upstream = '{}'", squid.url());
+
+    for (name, config, outcome) in
+        [("chained", upstream.as_str(), "upgrade failed"), ("direct", "", "handed over")]
+    {
+        let (link, config) = (lab.node.path(name), lab.node.write("config.toml", config));
+        std::os::unix::fs::symlink(binary, &link).unwrap();
+        let flags = ["run", "--config", &config, "--listen", "127.0.0.1:0", "--log-format", "json"];
+        let program = lab.node.program(&link).env("FIRSTHOP_STATE_DIR", lab.node.state_dir());
+        let firsthop = Firsthop::start(program.args(flags));
+        let script = format!("#!/bin/sh\n: >{config}\nFIRSTHOP_HANDOVER=1 exec {binary} \"$@\"\n");
+        let script = lab.node.write("successor", script);
+        lab.node.program("chmod").args(["+x", &script]).run().stdout();
+        std::fs::rename(script, link).unwrap();
+
+        firsthop.signal(Signal::USR2);
+
+        let log = firsthop.wait_for_log(outcome) + &firsthop.log();
+        assert_eq!(log.contains("has no upstream"), name == "chained", "{log}");
+    }
+}

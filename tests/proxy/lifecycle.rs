@@ -1,5 +1,8 @@
 //! Reload, hand-over, socket activation and stop.
 
+mod state;
+mod upgrade;
+
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
