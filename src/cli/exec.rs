@@ -7,7 +7,9 @@ use std::process::{Command, ExitCode};
 use crate::command::{Error, Sources, block_on};
 use crate::config::{self, Config, Needs};
 use crate::daemon::Daemon;
+use crate::net::uploads;
 use crate::sys::child::Supervisor;
+use crate::sys::signal::{Signal, Signals};
 use crate::telemetry;
 
 /// Run one command behind a private instance on a free port
@@ -40,6 +42,8 @@ impl Exec {
 
         block_on(async {
             let supervisor = Supervisor::new()?;
+            let patience = config.timeouts.idle;
+            uploads::track();
             let daemon = Daemon::private(config)?;
             command.envs(config::client_variables(&format!("http://{}", daemon.addresses()[0])));
             let status = match supervisor.spawn(&mut command) {
@@ -51,7 +55,15 @@ impl Exec {
                     if why.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
                 }
             };
-            daemon.finish().await;
+            let mut signals = Signals::listen(&[Signal::Stop])?;
+            let finished = async {
+                daemon.finish().await;
+                uploads::delivered(patience).await;
+            };
+            tokio::select! {
+                () = finished => {}
+                _ = signals.next() => {}
+            }
             Ok(status.into())
         })
     }

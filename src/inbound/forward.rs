@@ -16,14 +16,16 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::sync::SetOnce;
 
+use super::body::{BodyError, ResponseBody};
 use super::head::Plain;
 use super::one_request::OneRequest;
 use super::shared::Peer;
 use super::tunnel;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Gateway, Requester};
-use crate::net::http::{IdlePool, Lease, LeasedResponse, Request};
+use crate::net::http::{Framing, IdlePool, Lease, LeasedResponse, Request};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
 use crate::telemetry::{Record, Trail};
@@ -40,6 +42,9 @@ const HOP_BY_HOP: [&str; 8] = [
     "te",
     "upgrade",
 ];
+
+/// A body that fits the first window of any next hop, which has it whether or not it is reading.
+const SMALL_BODY: u64 = 16 << 10;
 
 /// A request whose vetted head, of this `length`, is next in the client's stream.
 pub struct Exchange<'a> {
@@ -74,7 +79,9 @@ struct Answered {
 impl Exchange<'_> {
     pub async fn run(self, stream: &mut Stream, record: &mut Record) -> Forwarded {
         let socket = stream.socket().clone();
-        let mut client = OneRequest::new(stream, self.length, self.plain.body, &mut record.carried);
+        let (body_error, has_answer) = (&BodyError::default(), &SetOnce::new());
+        let mut client =
+            OneRequest::new(stream, self.length, self.plain.body, &mut record.carried, body_error);
         let mut answered = None;
         // hyper calls this once, as the client's stream ends after one request.
         let results = Cell::new(Some((&mut record.trail, &mut answered)));
@@ -83,14 +90,23 @@ impl Exchange<'_> {
             let results = results.take();
             async move {
                 let (trail, answered) = results.ok_or_else(tunnel::gone)?;
-                exchange.answer(request, watched, trail, answered).await
+                let response = exchange.answer(request, watched, trail, answered).await?;
+                _ = has_answer.set(());
+                Ok::<_, Failure>(
+                    response.map(|incoming| ResponseBody { incoming, error: body_error.clone() }),
+                )
             }
         });
         let connection = self.builder().serve_connection(TokioIo::new(&mut client), service);
+        let client_broke = async {
+            socket.broken().await;
+            // Until then, `answer` knows better whether the request should go on without it.
+            has_answer.wait().await;
+        };
         let served = tokio::select! {
             biased;
             served = connection => Some(served),
-            () = socket.broken() => None,
+            () = client_broke => None,
         };
         let is_kept = client.wants_another;
         record.status = answered.as_ref().map(|answered| answered.status.as_u16());
@@ -103,7 +119,10 @@ impl Exchange<'_> {
                 lease.release().await;
                 Forwarded::Done { is_kept }
             }
-            (Some(Err(error)), answered) => failed(&error, answered.as_ref()),
+            (_, Some(Answered { lease, .. })) if let Some(error) = body_error.get() => {
+                Forwarded::Cut(lease.failure(error))
+            }
+            (Some(Err(error)), _) => failed(&error),
             _ => Forwarded::Cut(Failure::new(
                 Hop::Client,
                 Phase::Relay,
@@ -133,10 +152,17 @@ impl Exchange<'_> {
         answered: &mut Option<Answered>,
     ) -> Result<Response<Incoming>, Failure> {
         let (request, may_upgrade) = self.outgoing(request)?;
+        let hung_up = async {
+            match self.plain.body {
+                Framing::Length(..=SMALL_BODY) => client.abandoned().await,
+                // The client's FIN may be far ahead of the body that the next hop is reading.
+                _ => client.cut().await,
+            }
+        };
         let LeasedResponse { mut response, lease } = tokio::select! {
             biased;
             answer = self.gateway.send(&request, self.requester, trail) => answer?,
-            () = client.abandoned() => return Err(tunnel::gone()),
+            () = hung_up => return Err(tunnel::gone()),
         };
         let status = response.status();
         let is_upgrade = status == StatusCode::SWITCHING_PROTOCOLS;
@@ -248,18 +274,12 @@ async fn upgraded(upgrade: OnUpgrade, lease: &Lease) -> Forwarded {
     }
 }
 
-fn failed(error: &hyper::Error, answered: Option<&Answered>) -> Forwarded {
-    let source = error.source();
-    if let Some(failure) = source.and_then(|source| source.downcast_ref::<Failure>()) {
-        return Forwarded::Refused(failure.clone());
+fn failed(error: &hyper::Error) -> Forwarded {
+    match error.source().and_then(|source| source.downcast_ref::<Failure>()) {
+        Some(failure) => Forwarded::Refused(failure.clone()),
+        None => {
+            let why = format!("broke off: {error}");
+            Forwarded::Cut(Failure::new(Hop::Client, Phase::Relay, Cause::Reset, why))
+        }
     }
-    Forwarded::Cut(match (answered, source.and_then(|source| source.downcast_ref())) {
-        (Some(answered), Some(in_body)) => answered.lease.failure(in_body),
-        _ => Failure::new(
-            Hop::Client,
-            Phase::Relay,
-            Cause::Reset,
-            format_args!("broke off: {error}"),
-        ),
-    })
 }

@@ -1,11 +1,14 @@
 //! HTTP clients: any number of plain requests, and then perhaps a CONNECT.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use tokio::io::AsyncWriteExt as _;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::forward::{Exchange, Forwarded};
 use super::head::{Head, Kind};
+use super::head_budget;
 use super::refusal::{self, REFUSAL_TIMEOUT};
 use super::shared::{Peer, Snapshot};
 use super::tunnel::{self, Tunnel};
@@ -47,7 +50,9 @@ pub async fn serve(
                 stream.consume(length);
                 match tunnel::open(gateway, head.target, requester, &mut stream, &mut record).await
                 {
-                    Ok(server) => return Some(Tunnel::new(stream, server, ESTABLISHED, record)),
+                    Ok(server) => {
+                        return Some(Tunnel::new(stream, server, ESTABLISHED, record, gateway));
+                    }
                     Err(failure) => Forwarded::Refused(failure),
                 }
             }
@@ -58,22 +63,31 @@ pub async fn serve(
                 Box::pin(exchange.run(&mut stream, &mut record)).await
             }
         };
+        let timeouts = gateway.config.timeouts;
         let is_kept = match forwarded {
             Forwarded::Done { is_kept } => is_kept,
-            Forwarded::Upgraded(server) => return Some(Tunnel::new(stream, server, &[], record)),
+            Forwarded::Upgraded(server) => {
+                return Some(Tunnel::new(stream, server, &[], record, gateway));
+            }
             Forwarded::Refused(failure) => {
                 refusal::send(stream, record, failure).await;
                 return None;
             }
             Forwarded::Cut(failure) => {
+                drop(snapshot);
                 record.conclude(Err(failure));
-                Box::pin(stream.abort()).await;
+                Box::pin(abort(stream, record, timeouts.idle)).await;
                 return None;
             }
         };
+        drop(snapshot);
+        if stream.socket().unsent() > 0
+            && !Box::pin(send_rest(&mut stream, &mut record, peer, timeouts.idle)).await
+        {
+            return None;
+        }
         record.conclude(Ok(()));
-        let timeouts = gateway.config.timeouts;
-        drop((record, snapshot));
+        drop(record);
 
         let is_asked_again = is_kept
             && (head::has_begun(&mut stream)
@@ -90,6 +104,56 @@ pub async fn serve(
         }
         deadline = Instant::now() + timeouts.head;
     }
+}
+
+/// Waits until the end of a whole response has left the kernel, and says whether it has. Neither
+/// its record nor the wait for another request may begin while the client is still reading.
+async fn send_rest(
+    stream: &mut Stream,
+    record: &mut Record,
+    peer: &Peer<'_>,
+    patience: Duration,
+) -> bool {
+    let socket = stream.socket().clone();
+    let sent = || socket.poll_until(|socket| socket.unsent() == 0);
+    let waiting = async {
+        // The next request is usually the first sign that the client has it all.
+        tokio::select! {
+            () = sent() => {}
+            _ = stream.fill(), if stream.ahead().is_empty() => sent().await,
+        }
+    };
+    let is_stopped = tokio::select! {
+        () = waiting => false,
+        () = socket.stalled(patience, false) => false,
+        () = peer.inbound.stopped() => true,
+    };
+    if socket.unsent() == 0 {
+        return true;
+    }
+    record.carried.down = record.carried.down.saturating_sub(stream.undelivered() as u64);
+    if is_stopped {
+        // The kernel goes on delivering after an orderly close, though not after a reset.
+        _ = stream.shutdown().await;
+    } else {
+        let why = "did not take the whole response";
+        record.conclude(Err(Failure::new(Hop::Client, Phase::Relay, Cause::Reset, why)));
+    }
+    false
+}
+
+/// Resets the connection, once the client has had the part of the response that there is.
+async fn abort(mut stream: Stream, mut record: Record, patience: Duration) {
+    let socket = stream.socket().clone();
+    // In case of a stop during the wait, bytes count only once it is known that they arrived.
+    let written = record.carried.down;
+    record.carried.down = written.saturating_sub(stream.undelivered() as u64);
+    tokio::select! {
+        biased;
+        () = stream.delivered() => {}
+        () = socket.stalled(patience, true) => {}
+    }
+    record.carried.down = written.saturating_sub(stream.undelivered() as u64);
 }
 
 /// Waits for another request. The empty line that some clients send after a body is not one.
@@ -111,21 +175,9 @@ async fn read(
     record: &mut Record,
 ) -> Result<(Head, usize, Client), Failure> {
     let config = &snapshot.gateway.config;
-    let parse = |bytes: &[u8]| Head::parse(bytes, &peer.inbound.via, peer.original);
-    let read = match timeout_at(deadline, head::read(stream, config.limits.head_size, parse)).await
-    {
-        Ok(Ok(head)) => Ok(head),
-        Ok(Err(head::Error::Parse(failure))) => Err(failure),
-        Ok(Err(head::Error::Io(_))) => {
-            Err(Failure::client(Cause::Malformed, "left in mid-request"))
-        }
-        Ok(Err(head::Error::TooLarge)) => {
-            let why =
-                format!("sent a head over {} bytes (limits.head_size)", config.limits.head_size);
-            Err(Failure::client(Cause::HeadTooLarge, why))
-        }
-        Err(_) => Err(Failure::timeout(Hop::Client, Phase::Request, config.timeouts.head)),
-    };
+    let read = timeout_at(deadline, read_head(stream, peer, config.limits.head_size)).await;
+    let late = |_| Err(Failure::timeout(Hop::Client, Phase::Request, config.timeouts.head));
+    let read = read.unwrap_or_else(late);
     if let Ok((head, _)) = &read {
         record.target = Some(head.target.clone());
         if matches!(head.kind, Kind::Connect) {
@@ -151,4 +203,34 @@ async fn read(
         stream.unread(&escaped_head);
     }
     Ok((head, length, client))
+}
+
+/// Reads a head of up to `max` bytes, in steps that each double its share of the budget.
+async fn read_head(
+    stream: &mut Stream,
+    peer: &Peer<'_>,
+    max: usize,
+) -> Result<(Head, usize), Failure> {
+    let parse = |bytes: &[u8]| Head::parse(bytes, &peer.inbound.via, peer.original);
+    let (mut share, mut room) = (peer.inbound.heads.share(), head_budget::FREE);
+    loop {
+        // Bytes that are here already need no room: if they hold the whole head, nothing waits.
+        let limit = room.max(stream.ahead().len()).min(max);
+        match head::read(stream, limit, parse).await {
+            Ok(head) => return Ok(head),
+            Err(head::Error::Parse(failure)) => return Err(failure),
+            Err(head::Error::Io(_)) => {
+                return Err(Failure::client(Cause::Malformed, "left in mid-request"));
+            }
+            Err(head::Error::TooLarge) if limit == max => {
+                let why = format!("sent a head over {max} bytes (limits.head_size)");
+                return Err(Failure::client(Cause::HeadTooLarge, why));
+            }
+            Err(head::Error::TooLarge) if stream.ahead().len() > limit => {}
+            Err(head::Error::TooLarge) => {
+                room = max.min(2 * limit);
+                share.cover(room)?;
+            }
+        }
+    }
 }

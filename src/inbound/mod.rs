@@ -4,9 +4,11 @@
 //! it speaks. `http` and `socks` read what it asks for. A plain request is then served by
 //! `forward`, and everything else becomes a `tunnel`.
 
+mod body;
 mod capacity;
 mod forward;
 pub mod head;
+mod head_budget;
 mod http;
 mod listener;
 mod one_request;

@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::body::BodyError;
 use crate::net::Stream;
 use crate::net::http::Framing;
 use crate::net::relay::Carried;
@@ -19,6 +20,7 @@ pub struct OneRequest<'a> {
     /// How much of the head, which is in the stream already, hyper has yet to read.
     head: usize,
     body: Framing,
+    response_error: &'a BodyError,
     /// Whether hyper asked for another request, which is its way to keep the connection alive.
     pub wants_another: bool,
 }
@@ -29,8 +31,9 @@ impl<'a> OneRequest<'a> {
         head: usize,
         body: Framing,
         carried: &'a mut Carried,
+        response_error: &'a BodyError,
     ) -> Self {
-        Self { stream, carried, head, body, wants_another: false }
+        Self { stream, carried, head, body, response_error, wants_another: false }
     }
 }
 
@@ -88,7 +91,12 @@ impl AsyncWrite for OneRequest<'_> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_flush(cx)
+        ready!(Pin::new(&mut *self.stream).poll_flush(cx))?;
+        Poll::Ready(
+            self.response_error
+                .get()
+                .map_or(Ok(()), |_| Err(io::ErrorKind::ConnectionAborted.into())),
+        )
     }
 
     /// Only flushes: how the connection ends is not hyper's to say.

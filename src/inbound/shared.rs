@@ -10,6 +10,7 @@ use http::HeaderValue;
 use tokio::sync::SetOnce;
 
 use super::capacity::Capacity;
+use super::head_budget::HeadBudget;
 use super::own_tunnels::OwnTunnels;
 use super::policy::ClientPolicy;
 use crate::failure::Failure;
@@ -25,6 +26,7 @@ pub struct Inbound {
     pub(super) via: String,
     pub(super) via_value: HeaderValue,
     pub(super) via_line: String,
+    pub(super) heads: HeadBudget,
     pub(super) own_tunnels: OwnTunnels,
     is_retiring: AtomicBool,
     stopping: SetOnce<()>,
@@ -57,6 +59,7 @@ impl Inbound {
             via_value: via.parse().map_err(io::Error::other)?,
             via_line: format!("Via: {via}\r\n"),
             via,
+            heads: HeadBudget::default(),
             own_tunnels: OwnTunnels::default(),
             is_retiring: AtomicBool::new(false),
             stopping: SetOnce::new(),

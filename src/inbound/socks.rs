@@ -34,7 +34,9 @@ pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Op
         Ok(tunnel::open(&snapshot.gateway, target, requester, &mut stream, &mut record).await?)
     };
     match opened.await {
-        Ok(server) => Some(Tunnel::new(stream, server, &reply(Reply::Succeeded), record)),
+        Ok(server) => {
+            Some(Tunnel::new(stream, server, &reply(Reply::Succeeded), record, &snapshot.gateway))
+        }
         Err(Refusal(failure, answer)) => {
             record.conclude(Err(failure));
             drop(record);

@@ -60,6 +60,10 @@ async fn negotiate(
         _ => [SILENCE, SNIFF_TIMEOUT],
     };
     let sniffed = sniff(&mut stream, inbound, gateway.config.limits.head_size, patience).await;
+    let (sniffed, admission) = match sniffed {
+        Ok(sniffed) => (sniffed, admission),
+        Err(failure) => (SniffedHost::Unknown, Err(failure)),
+    };
 
     let admitted = admission.and_then(|client| {
         let is_own = original.is_some_and(|to| inbound.own_tunnels.contains((address, to)));
@@ -88,7 +92,7 @@ async fn negotiate(
     }
     let mut record = record();
     match tunnel::open(gateway, target, requester, &mut stream, &mut record).await {
-        Ok(server) => Some(Tunnel::new(stream, server, &[], record)),
+        Ok(server) => Some(Tunnel::new(stream, server, &[], record, gateway)),
         Err(failure) => refuse(stream, &sniffed, record, failure).await,
     }
 }
@@ -113,13 +117,15 @@ async fn sniff(
     inbound: &Inbound,
     limit: usize,
     [for_first_byte, for_all]: [Duration; 2],
-) -> SniffedHost {
+) -> Result<SniffedHost, Failure> {
+    let mut share = inbound.heads.share();
     let whole = async {
         // Each look parses from the start, so a client that drips gets a bounded number of them.
         for _ in 0..1024 {
             if let Some(sniffed) = SniffedHost::parse(stream.ahead(), &inbound.via) {
-                return Some(sniffed);
+                return Ok(sniffed);
             }
+            share.cover(stream.ahead().len())?;
             let patience = if stream.ahead().is_empty() { for_first_byte } else { for_all };
             if stream.ahead().len() >= limit
                 || !matches!(timeout(patience, stream.fill()).await, Ok(Ok(1..)))
@@ -127,7 +133,7 @@ async fn sniff(
                 break;
             }
         }
-        None
+        Ok(SniffedHost::Unknown)
     };
-    timeout(for_all, whole).await.ok().flatten().unwrap_or(SniffedHost::Unknown)
+    timeout(for_all, whole).await.unwrap_or(Ok(SniffedHost::Unknown))
 }

@@ -9,6 +9,7 @@ mod resolve;
 mod socket;
 mod stream;
 pub mod tls;
+pub mod uploads;
 
 pub use dial::{Dialer, reaches};
 pub use resolve::Resolver;

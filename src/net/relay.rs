@@ -2,19 +2,29 @@
 //!
 //! Small messages are copied through the thread's buffer and bulk is spliced through a borrowed
 //! pipe, so an idle tunnel holds neither. Nothing more is read until what was read is written,
-//! which passes a slow reader's back-pressure on.
+//! which passes a slow reader's back-pressure on. With no pipe to be had, or with TLS on one side,
+//! bulk is copied too.
+//!
+//! The end of a stream travels behind its bytes. When one side goes, the other is still given all
+//! that it had sent, and then the same end: a FIN if it had ended in order, and otherwise a reset.
+//! So a reset that comes after a FIN, as the answer to our keep-alive probe does, cuts nothing.
+//! [`Socket::stalled`] says how long the reader may take. A reset from a side that is held back by
+//! a slow reader is seen only once that reader moves.
+//!
+//! TCP urgent data is not carried: the urgent byte is dropped, and a small message behind it may
+//! wait for the sender's next write.
 
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
-use tokio::time::timeout;
 
 use super::batch::Batching;
 use super::socket::Socket;
-use super::stream::{PARTING, Stream, with_scratch};
+use super::stream::{Stream, with_scratch};
 use crate::sys::{self, pipe::Pipe};
 
 /// From this size on, a message is cheaper to splice than to copy.
@@ -22,7 +32,7 @@ const BULK: usize = 16 << 10;
 /// What one direction moves before other connections get their turn.
 const TURN: u64 = 1 << 20;
 
-/// Bytes delivered to the server, and to the client.
+/// Bytes written to the server, and to the client.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Carried {
     pub up: u64,
@@ -35,11 +45,15 @@ pub enum Side {
     Server,
 }
 
-/// A tunnel that did not end in order, and the side that broke it.
+/// A tunnel that one side left before both streams had ended and been delivered.
 #[derive(Debug)]
 pub struct Cut {
     pub side: Side,
     pub error: io::Error,
+    /// Whether that side had ended its own stream in order, and the other side got all of it.
+    pub had_finished: bool,
+    /// How many bytes were still on their way to that side.
+    pub missed: usize,
 }
 
 /// One direction.
@@ -55,7 +69,7 @@ struct Flow {
 enum State {
     #[default]
     Open,
-    /// The source has ended, so; what it sent before may still be on its way.
+    /// The source has ended with this result. What it sent before may not be written yet.
     Ending(io::Result<()>),
     Ended,
 }
@@ -72,19 +86,22 @@ enum Stop {
     TurnOver,
 }
 
-/// `carried` is right at every moment, so it holds when the relay is dropped too.
-/// `progress` is told it after each turn.
+/// Gives `Ok` once each side has acknowledged the other's whole stream.
+///
+/// `carried` is right at every moment, so it holds when the relay is dropped too, and `progress`
+/// is told it after each turn. `patience` is for [`Socket::stalled`].
 pub async fn run(
     client: &mut Stream,
     server: &mut Stream,
+    patience: &Duration,
     carried: &mut Carried,
     mut progress: impl FnMut(Carried),
 ) -> Result<(), Cut> {
     let (mut up, mut down) = (Flow::default(), Flow::default());
-    let cut = loop {
+    let fault = loop {
         // A side that has half-closed is no longer read, so only a watch would see it reset.
         let half_closed = match (up.has_ended(), down.has_ended()) {
-            (true, true) => return Ok(()),
+            (true, true) => break None,
             (true, false) => Some((Side::Client, client.socket().clone())),
             (false, true) => Some((Side::Server, server.socket().clone())),
             (false, false) => None,
@@ -106,22 +123,44 @@ pub async fn run(
         let stopped = tokio::select! {
             biased;
             stopped = both => stopped,
-            side = broken(half_closed.as_ref()) => {
-                Err(Cut { side, error: io::ErrorKind::ConnectionReset.into() })
-            }
+            side = broken(half_closed.as_ref()) => Err((side, io::ErrorKind::ConnectionReset.into())),
         };
         match stopped {
             Ok(Stop::Ended) => {}
             Ok(Stop::TurnOver) => tokio::task::yield_now().await,
-            Err(cut) => break cut,
+            Err(fault) => break Some(fault),
         }
     };
-    let salvage = match cut.side {
-        Side::Client => Box::pin(up.salvage(client, server, &mut carried.up, &cut.error)),
-        Side::Server => Box::pin(down.salvage(server, client, &mut carried.down, &cut.error)),
+    // These are on the heap, since every idle tunnel would otherwise have room for them.
+    let Some((side, error)) = fault else { return Box::pin(finish(client, server)).await };
+    let ((flow, gone, count), (other_flow, other)) = match side {
+        Side::Client => ((&mut up, client, &mut carried.up), (&down, server)),
+        Side::Server => ((&mut down, server, &mut carried.down), (&up, client)),
     };
-    salvage.await;
-    Err(cut)
+    Box::pin(flow.salvage(gone, other, count, error.kind(), *patience)).await;
+
+    let had_finished = other.is_shut() && other.undelivered() == 0;
+    // A reset acknowledges nothing, so the last bytes that left may well have been read.
+    let queued = if had_finished { gone.undelivered() } else { gone.socket().unsent() };
+    let in_relay = other.ahead().len() + other_flow.pipe.as_ref().map_or(0, Pipe::len);
+    Err(Cut { side, error, had_finished, missed: queued + in_relay + other.socket().unread() })
+}
+
+/// Waits for each side to take the rest of a stream that has ended in order.
+async fn finish(client: &mut Stream, server: &mut Stream) -> Result<(), Cut> {
+    let mut worst: Option<(usize, Side)> = None;
+    for (side, stream) in [(Side::Client, client), (Side::Server, server)] {
+        if stream.undelivered() > 0 {
+            stream.delivered().await;
+            let missed = stream.undelivered();
+            if missed > worst.map_or(0, |(most, _)| most) {
+                worst = Some((missed, side));
+            }
+        }
+    }
+    worst.map_or(Ok(()), |(missed, side)| {
+        Err(Cut { side, error: io::ErrorKind::ConnectionReset.into(), had_finished: true, missed })
+    })
 }
 
 async fn broken(watched: Option<&(Side, Socket)>) -> Side {
@@ -267,41 +306,55 @@ impl Flow {
         Poll::Ready(true)
     }
 
-    /// Delivers what `from` sent before it broke with `error`, and then passes the reset on.
-    /// A server that refuses an upload and closes has said why in those bytes.
+    /// Delivers what `from` sent before it broke with `error`, and then its FIN if it sent one.
+    /// Otherwise `to` is left to be reset when it is dropped.
     async fn salvage(
         &mut self,
         from: &mut Stream,
         to: &mut Stream,
         count: &mut u64,
-        error: &io::Error,
+        error: io::ErrorKind,
+        patience: Duration,
     ) {
-        // A failed write took the socket's error with it, so reading would end as if in order.
-        // That is the truth only for a broken pipe, which means that a FIN came first.
-        let ended_in_order = error.kind() == io::ErrorKind::BrokenPipe;
+        // A failed write takes the socket's error with it, so reading then ends as if in order.
+        // That is the truth after a broken pipe, which means that a FIN came first. A failed
+        // shutdown leaves the error for the read to find, and TLS marks an orderly end by itself.
+        let is_end_true = from.tls().is_some()
+            || matches!(error, io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected);
+        let reader = to.socket().clone();
+        // Whether the stream is cut shows only once all of it has been read.
+        let may_be_whole = to.is_shut() || (is_end_true && !self.has_ended());
         let rest = poll_fn(|cx| {
             loop {
                 ready!(self.poll_deliver(cx, from, to, count))?;
                 match self.state {
                     State::Open => ready!(self.poll_move(cx, from, to, count))?,
-                    State::Ending(Ok(())) if ended_in_order => {
+                    State::Ending(Ok(())) if is_end_true || to.is_shut() => {
                         return Pin::new(&mut *to).poll_shutdown(cx);
                     }
                     _ => return Poll::Ready(Ok(())),
                 }
             }
         });
-        if timeout(PARTING, rest).await.is_ok() {
-            to.abort().await;
+        tokio::select! {
+            biased;
+            _ = rest => {}
+            () = reader.stalled(patience, !may_be_whole) => return,
+        }
+        let is_cut = !to.is_shut();
+        tokio::select! {
+            biased;
+            () = to.delivered() => {}
+            () = reader.stalled(patience, is_cut) => {}
         }
     }
 }
 
 impl Fault {
-    fn blame(self, source: Side, sink: Side) -> Cut {
+    fn blame(self, source: Side, sink: Side) -> (Side, io::Error) {
         match self {
-            Self::Read(error) => Cut { side: source, error },
-            Self::Write(error) => Cut { side: sink, error },
+            Self::Read(error) => (source, error),
+            Self::Write(error) => (sink, error),
         }
     }
 }

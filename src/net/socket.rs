@@ -1,6 +1,10 @@
 //! A TCP connection that is reset when dropped, unless it was shut down first.
 //!
 //! So a stream that is cut, by an error, a panic or `kill -9`, never looks complete.
+//!
+//! A reset discards what the kernel has yet to deliver. So, after some minutes, does an orderly
+//! close toward a reader that has paused, because the kernel gives up on sockets that no process
+//! owns. A socket is therefore kept until its peer has taken all that was written.
 
 use std::io::{self, IoSlice};
 use std::net::{Shutdown, SocketAddr};
@@ -11,7 +15,9 @@ use std::time::Duration;
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tokio::io::{Interest, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
 
+use super::uploads;
 use crate::sys;
 
 /// Finds a dead peer within two minutes, and keeps a quiet tunnel in the tables of firewalls.
@@ -20,6 +26,9 @@ const KEEPALIVE: TcpKeepalive =
 
 /// How long a peer that has sent its FIN is taken to be waiting for an answer.
 const HALF_CLOSE_GRACE: Duration = Duration::from_secs(2);
+
+/// A peer with this much unread in our socket has filled it, and is blocked in a write.
+const BLOCKED_WRITER: usize = 32 << 10;
 
 /// Clones share the connection, so that one can watch it while another is read and written.
 #[derive(Clone, Debug)]
@@ -48,7 +57,9 @@ impl Socket {
         if tcp.ready(Interest::WRITABLE).await?.is_write_closed() {
             return Err(tcp.take_error()?.unwrap_or_else(|| io::ErrorKind::ConnectionReset.into()));
         }
-        Ok(Self(Arc::new(tcp)))
+        let tcp = Arc::new(tcp);
+        uploads::note(&tcp);
+        Ok(Self(tcp))
     }
 
     pub fn tcp(&self) -> &TcpStream {
@@ -65,22 +76,61 @@ impl Socket {
         _ = self.0.ready(Interest::ERROR).await;
     }
 
+    /// As [`Self::broken`], but not for a peer that had ended its stream in order first. Such a
+    /// peer answers a keep-alive probe with a reset once its kernel has forgotten the connection.
+    pub async fn cut(&self) {
+        self.broken().await;
+        if matches!(self.0.take_error(), Ok(Some(error)) if error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            std::future::pending().await
+        }
+    }
+
     /// Waits until a peer that is owed an answer has gone.
     ///
     /// TCP cannot tell a peer that closed from one that half-closed, so the latter gets some time.
     pub async fn abandoned(&self) {
         // Unlike READABLE, this interest fires for a FIN and not for data.
         _ = self.0.ready(Interest::PRIORITY).await;
-        _ = tokio::time::timeout(HALF_CLOSE_GRACE, self.broken()).await;
+        _ = timeout(HALF_CLOSE_GRACE, self.broken()).await;
     }
 
-    /// Waits until all that was written has left, since a reset would discard the rest.
-    pub(super) async fn drained(&self) {
-        let mut pause = Duration::from_millis(1);
-        // The count does not fall once the peer has gone.
-        while self.0.peer_addr().is_ok() && sys::socket::unsent(self.tcp()).is_ok_and(|n| n > 0) {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(100));
+    /// How many written bytes have yet to leave.
+    pub fn unsent(&self) -> usize {
+        sys::socket::unsent(self.tcp())
+    }
+
+    pub(super) fn unacknowledged(&self) -> usize {
+        sys::socket::unacknowledged(self.tcp())
+    }
+
+    pub(super) fn unread(&self) -> usize {
+        sys::socket::unread(self.tcp())
+    }
+
+    /// Waits until `is_done`, or until the peer has gone. The kernel has no event for a send queue
+    /// that empties, so this looks from time to time, and less often the longer it takes.
+    pub async fn poll_until(&self, is_done: impl Fn(&Self) -> bool) {
+        let began = Instant::now();
+        while !is_done(self) && self.0.peer_addr().is_ok() {
+            sleep((began.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_secs(1)))
+                .await;
+        }
+    }
+
+    /// Resolves once a peer that is owed our last bytes is no longer worth waiting for.
+    ///
+    /// It may take as long as it likes over a whole stream. It has to take something within each
+    /// `patience` only if the stream `is_cut` anyway, or if it is blocked writing to us: nothing
+    /// reads that any more, and it may not read until its write is done.
+    pub async fn stalled(&self, patience: Duration, is_cut: bool) {
+        let (mut queued, mut since) = (None, Instant::now());
+        while since.elapsed() < patience {
+            sleep(patience / 8).await;
+            let before = queued.replace(self.unacknowledged());
+            if queued != before || !(is_cut || self.unread() >= BLOCKED_WRITER) {
+                since = Instant::now();
+            }
         }
     }
 
@@ -89,11 +139,6 @@ impl Socket {
         let socket = SockRef::from(self.tcp());
         socket.set_linger(None)?;
         socket.shutdown(Shutdown::Write)
-    }
-
-    /// Makes dropping the socket a reset again, after a [`Self::shutdown`].
-    pub(super) fn rearm(&self) {
-        _ = SockRef::from(self.tcp()).set_linger(Some(Duration::ZERO));
     }
 
     pub(super) fn poll_read(

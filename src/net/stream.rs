@@ -1,10 +1,12 @@
 //! A connection of any kind, with the bytes that were read from it ahead of time.
+//!
+//! A stream is a socket, or a TLS session over another stream.
 
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::{Buf as _, BytesMut};
@@ -14,10 +16,11 @@ use tokio_rustls::TlsStream;
 
 use super::socket::Socket;
 
-/// How long a peer gets to take the last bytes of a connection that is ending.
-pub(super) const PARTING: Duration = Duration::from_secs(5);
-
 const SCRATCH_SIZE: usize = 64 << 10;
+/// The most that rustls holds back for a socket that is full.
+const MAX_TLS_BUFFERED: usize = 64 << 10;
+/// The length of a `close_notify` record with the wordiest cipher.
+const MAX_CLOSE_NOTIFY: usize = 31;
 
 /// Dropping a stream resets it, unless it was shut down first.
 #[derive(Debug)]
@@ -25,6 +28,8 @@ pub struct Stream {
     transport: Transport,
     /// Comes before anything from the transport. It holds no memory while it is empty.
     ahead: BytesMut,
+    /// Whether our end of the stream, a FIN or a `close_notify`, has been queued.
+    is_shut: bool,
 }
 
 #[derive(Debug)]
@@ -96,7 +101,13 @@ impl Stream {
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         with_scratch(|scratch| {
             let mut buffer = ReadBuf::new(scratch);
-            ready!(self.transport.poll_read(cx, &mut buffer))?;
+            if self.transport.poll_read(cx, &mut buffer)?.is_pending() {
+                // A few bytes that are left of a large read would keep all its memory.
+                if self.ahead.len() <= SCRATCH_SIZE / 16 {
+                    self.ahead = self.ahead[..].into();
+                }
+                return Poll::Pending;
+            }
             self.ahead.extend_from_slice(buffer.filled());
             Poll::Ready(Ok(buffer.filled().len()))
         })
@@ -120,34 +131,59 @@ impl Stream {
     pub async fn close(mut self, patience: Duration) {
         let parting = async {
             self.shutdown().await?;
-            while self.fill().await? > 0 {
+            loop {
                 self.consume(self.ahead.len());
+                if self.fill().await? == 0 {
+                    return io::Result::Ok(());
+                }
             }
-            io::Result::Ok(())
         };
         _ = timeout(patience, parting).await;
     }
 
-    /// Resets the connection, after the peer has had what was written.
-    pub async fn abort(&mut self) {
-        let parting = async {
-            _ = self.flush().await;
-            self.socket().drained().await;
+    pub(super) fn is_shut(&self) -> bool {
+        self.is_shut
+    }
+
+    /// Waits until the peer has acknowledged all that was written, or has gone.
+    pub async fn delivered(&mut self) {
+        _ = self.flush().await;
+        // The kernel sees to a FIN by itself, and waiting for it would cost every close a round trip.
+        let fin = usize::from(self.is_shut);
+        self.socket().poll_until(|socket| socket.unacknowledged() <= fin).await;
+    }
+
+    /// How many of the bytes that were written are not known to have reached the peer. Under TLS
+    /// it errs on the high side, as it counts the records' own bytes too.
+    pub fn undelivered(&mut self) -> usize {
+        let (queued, end) = match &mut self.transport {
+            Transport::Plain(socket) => (socket.unacknowledged(), 1),
+            Transport::Tls(tls) => {
+                let (inner, state) = match &mut **tls {
+                    TlsStream::Client(tls) => {
+                        (tls.get_mut().0.undelivered(), tls.get_mut().1.process_new_packets())
+                    }
+                    TlsStream::Server(tls) => {
+                        (tls.get_mut().0.undelivered(), tls.get_mut().1.process_new_packets())
+                    }
+                };
+                let buffered = state.map_or(MAX_TLS_BUFFERED, |state| state.tls_bytes_to_write());
+                (inner + buffered, MAX_CLOSE_NOTIFY)
+            }
         };
-        _ = timeout(PARTING, parting).await;
-        self.socket().rearm();
+        queued.saturating_sub(if self.is_shut { end } else { 0 })
     }
 }
 
 impl From<Socket> for Stream {
     fn from(socket: Socket) -> Self {
-        Self { transport: Transport::Plain(socket), ahead: BytesMut::new() }
+        Self { transport: Transport::Plain(socket), ahead: BytesMut::new(), is_shut: false }
     }
 }
 
 impl From<TlsStream<Stream>> for Stream {
     fn from(tls: TlsStream<Stream>) -> Self {
-        Self { transport: Transport::Tls(Box::new(tls)), ahead: BytesMut::new() }
+        Self { transport: Transport::Tls(Box::new(tls)), ahead: BytesMut::new(), is_shut: false }
     }
 }
 
@@ -211,10 +247,14 @@ impl AsyncWrite for Stream {
         }
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match &mut self.transport {
-            Transport::Plain(socket) => Poll::Ready(socket.shutdown()),
-            Transport::Tls(tls) => Pin::new(tls).poll_shutdown(cx),
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { transport, is_shut, .. } = self.get_mut();
+        match transport {
+            Transport::Plain(socket) => Poll::Ready(socket.shutdown().map(|()| *is_shut = true)),
+            Transport::Tls(tls) => {
+                *is_shut = true;
+                Pin::new(tls).poll_shutdown(cx)
+            }
         }
     }
 }

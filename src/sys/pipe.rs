@@ -48,6 +48,11 @@ impl Pipe {
         }
     }
 
+    /// How many bytes it holds.
+    pub fn len(&self) -> usize {
+        self.held
+    }
+
     pub fn is_empty(&self) -> bool {
         self.held == 0
     }

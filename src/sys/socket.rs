@@ -38,14 +38,26 @@ pub fn receive(socket: impl AsFd, buffer: &mut ReadBuf<'_>) -> io::Result<usize>
     Ok(length)
 }
 
-/// How many written bytes have yet to leave.
-pub fn unsent(socket: impl AsFd) -> io::Result<usize> {
+/// How many written bytes have yet to leave. A FIN counts as one, and a reset freezes the count.
+pub fn unsent(socket: impl AsFd) -> usize {
+    queue_length(socket, libc::SIOCOUTQNSD as _)
+}
+
+/// As [`unsent`], with the bytes that have left and that the peer has not yet acknowledged.
+pub fn unacknowledged(socket: impl AsFd) -> usize {
+    queue_length(socket, libc::TIOCOUTQ as _)
+}
+
+/// How many received bytes have yet to be read.
+pub fn unread(socket: impl AsFd) -> usize {
+    queue_length(socket, libc::FIONREAD as _)
+}
+
+fn queue_length(socket: impl AsFd, request: libc::Ioctl) -> usize {
     let mut bytes: libc::c_int = 0;
-    // SAFETY: this request writes one `int`.
-    match unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &mut bytes) } {
-        0 => Ok(bytes as usize),
-        _ => Err(io::Error::last_os_error()),
-    }
+    // SAFETY: each of the three requests writes one `int`. They fail only for a listener.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), request, &mut bytes) };
+    bytes as usize
 }
 
 /// Whether the next byte is where the peer sent urgent data.

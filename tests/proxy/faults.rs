@@ -1,13 +1,15 @@
 //! Bytes arrive whole, and a cut stream never looks like a complete one.
 
+mod readers;
+
 use std::sync::mpsc;
 use std::thread;
 
 use crate::support::*;
 
 /// Runs `check` on both ends of a fresh tunnel, in both orders, for each client protocol over each
-/// kind of next hop. Afterwards the daemon must have let go of every socket.
-fn on_every_tunnel(check: impl Fn(Wire, Wire)) {
+/// kind of next hop, all at once. Afterwards the daemons must have let go of every socket.
+fn on_every_tunnel(check: impl Fn(Wire, Wire) + Sync) {
     let corp = Authority::new("corp");
     let (sender, far_ends) = mpsc::channel();
     let agree = |sender: mpsc::Sender<Wire>| {
@@ -30,21 +32,29 @@ fn on_every_tunnel(check: impl Fn(Wire, Wire)) {
     })
     .with_scheme("socks5");
 
-    for upstream in ["direct".into(), http.url(), https.url(), socks.url()] {
+    let proxies = ["direct".into(), http.url(), https.url(), socks.url()].map(|upstream| {
         let builder = Proxy::builder().file("ca.pem", corp.pem()).flag("--upstream-ca", "ca.pem");
         let proxy = builder.flag("--upstream", &upstream).flag("--bypass", "<-loopback>").start();
-        let before = proxy.open_sockets();
-        for protocol in Protocol::ALL {
-            let open =
-                || (proxy.tunnel_by(protocol, &origin), far_ends.recv_timeout(PATIENCE).unwrap());
-            println!("{protocol:?} over {upstream}, the client first");
-            let (client, server) = open();
-            check(client, server);
-            println!("{protocol:?} over {upstream}, the server first");
-            let (client, server) = open();
-            check(server, client);
+        (proxy.open_sockets(), proxy, upstream)
+    });
+    thread::scope(|scope| {
+        for (_, proxy, upstream) in &proxies {
+            for (protocol, first) in
+                Protocol::ALL.into_iter().flat_map(|it| [(it, "client"), (it, "server")])
+            {
+                let client = proxy.tunnel_by(protocol, &origin);
+                let server = far_ends.recv_timeout(PATIENCE).unwrap();
+                let ends = if first == "client" { (client, server) } else { (server, client) };
+                let name = format!("{protocol:?} over {upstream}, the {first} first");
+                thread::Builder::new()
+                    .name(name)
+                    .spawn_scoped(scope, || check(ends.0, ends.1))
+                    .unwrap();
+            }
         }
-        eventually("no socket is left", || proxy.open_sockets() <= before);
+    });
+    for (before, proxy, _) in &proxies {
+        eventually("no socket is left", || proxy.open_sockets() <= *before);
     }
 }
 
@@ -350,15 +360,15 @@ fn last_bytes_reach_a_reader_that_starts_after_the_proxy_has_let_go() {
             wire.respond("200 OK", &[], &bytes);
         }
     });
-    let proxy = Proxy::builder().start();
+    let mut proxy = Proxy::builder().config("timeouts.drain = '2s'").start();
     let mut plain = proxy.dial();
     plain.send_head("GET", origin.at("/"), &["Connection: close"]);
     let mut tunnel = proxy.tunnel(&origin);
     tunnel.send_head("GET", origin.at("/"), &[]);
     tunnel.half_close();
+    eventually("both requests have arrived", || origin.requests().len() == 2);
 
-    proxy.record(&origin);
-    proxy.record(&origin);
+    proxy.stop();
 
     for mut client in [plain, tunnel] {
         assert!(client.reply().body == bytes);

@@ -52,6 +52,33 @@ fn endless_head_from_a_client_is_cut_off() {
 }
 
 #[test]
+fn unfinished_heads_are_bounded_in_all_and_starve_no_ordinary_request() {
+    let origin = Server::web();
+    let proxy = limited("[timeouts]\nhead = '1h'").start();
+    let before = proxy.peak_memory();
+    let padding = format!("X-Padding: {}", "x".repeat(100 << 10));
+
+    let crowd = [(); FLOOD / (120 << 10)].map(|()| {
+        let mut client = proxy.dial();
+        client.send(format!("GET http://a.example/ HTTP/1.1\r\n{padding}"));
+        client
+    });
+    proxy.wait_for(|line| line["outcome"] == "limit" && line.mentions("large head"));
+
+    let mut slow = proxy.dial();
+    slow.send(format!("GET {} HTTP/1.1\r\n", origin.at("/")));
+    assert_eq!(proxy.get(origin.at("/")).status, 200);
+    slow.send("Host: a\r\n\r\n");
+    assert_eq!(slow.reply().status, 200);
+    assert!(proxy.peak_memory() < before + FLOOD / 2);
+
+    drop(crowd);
+    eventually("there is room again", || {
+        proxy.dial().get(origin.at("/"), &[&padding]).status == 200
+    });
+}
+
+#[test]
 fn endless_head_from_an_upstream_is_cut_off() {
     for (start, unit) in [("HTTP/1.1 200 OK\r\nA: ", "b"), ("", "HTTP/1.1 100 Continue\r\n\r\n")] {
         let parent = Parent::scripted(move |mut wire| {
