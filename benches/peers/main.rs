@@ -1,7 +1,9 @@
 //! firsthop beside other proxies, ranked by each proxy's own CPU time. `benches/run` runs this.
 
+mod bench;
 mod client;
 mod figure;
+mod launch;
 mod origin;
 mod proxy;
 mod relay;
@@ -20,12 +22,12 @@ use std::time::{Duration, Instant};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Parser, value_parser};
 
+use crate::bench::Bench;
 use crate::figure::Figure;
 use crate::proxy::Proxy;
 use crate::report::{Case, Results};
 use crate::rig::Result;
 use crate::rows::Row;
-use crate::trial::Bench;
 
 /// Measure firsthop beside other proxies, and print the results as Markdown.
 ///

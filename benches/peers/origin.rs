@@ -10,7 +10,6 @@ use tokio_rustls::TlsAcceptor;
 use crate::rig::Result;
 use crate::rig::handshake::{ESTABLISHED, REMOTE_NAME, Stream, read_head};
 use crate::rig::payload::{CHUNK, Payload};
-use crate::trial::Way;
 
 /// As a stream's first byte, asks for all of the stream back, this byte included.
 pub const ECHO: u8 = b'e';
@@ -19,6 +18,14 @@ pub const BLOCK: u8 = b'b';
 pub const BLOCK_SIZE: usize = 16 << 20;
 /// `GET /N` is answered with this much of payload N.
 pub const PAGE_SIZE: usize = 1024;
+
+/// How the proxy reaches the far end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    Direct,
+    Upstream,
+    TlsUpstream,
+}
 
 /// Serves on `port` for as long as the current runtime lives.
 pub fn spawn(port: u16, way: Way, tls: TlsAcceptor) -> Result {

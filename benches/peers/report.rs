@@ -145,15 +145,6 @@ impl Case<'_> {
     }
 }
 
-impl Goal {
-    fn compared_unit(&self) -> Option<Unit> {
-        match *self {
-            Self::Flat(_, unit) | Self::Gain(_, unit) => Some(unit),
-            _ => None,
-        }
-    }
-}
-
 impl fmt::Display for Goal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -2,8 +2,9 @@
 
 use crate::client::Entry;
 use crate::figure::Unit;
+use crate::origin::Way;
 use crate::proxy::Proxy::{self, *};
-use crate::trial::{Trial, Way};
+use crate::trial::Trial;
 use crate::work::Work;
 
 /// Equal costs, as nearly as they can be told apart: ratios move by 10 to 15% between runs.
@@ -30,6 +31,15 @@ pub enum Goal {
     Flat(f64, Unit),
     /// At least this ratio to each other case.
     Gain(f64, Unit),
+}
+
+impl Goal {
+    pub fn compared_unit(&self) -> Option<Unit> {
+        match *self {
+            Self::Flat(_, unit) | Self::Gain(_, unit) => Some(unit),
+            _ => None,
+        }
+    }
 }
 
 /// firsthop beside each peer that can do the work, and the floor.

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use crate::daemon::PORT;
-use crate::plan::{Dice, Order, Outcome, Plan};
+use crate::plan::{Dice, Kind, Order, Outcome, Plan, Protocol};
 use crate::rig::Result;
 use crate::rig::handshake::{self, Stream, Target};
 use crate::servers::{HTTP_PORT, TUNNEL_PORT};
@@ -29,20 +29,6 @@ pub const CLIENTS: usize = 16;
 /// A client's mean rest between streams, which is what paces the soak.
 const REST_MS: u64 = 100;
 const STUCK: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Protocol {
-    Http,
-    Connect,
-    Socks5,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kind {
-    pub protocol: Protocol,
-    pub tls: bool,
-    pub upstream: bool,
-}
 
 pub struct Client<'a> {
     pub dice: Dice,
@@ -111,8 +97,8 @@ impl Client<'_> {
     async fn tunnel(&self, kind: Kind, plan: Plan) -> Result<Outcome> {
         let (mut stream, reset) = self.dial(kind).await?;
         match kind.protocol {
-            Protocol::Socks5 => handshake::socks5(&mut stream, kind.target(TUNNEL_PORT)).await?,
-            _ => handshake::connect(&mut stream, kind.target(TUNNEL_PORT)).await?,
+            Protocol::Socks5 => handshake::socks5(&mut stream, target(kind, TUNNEL_PORT)).await?,
+            _ => handshake::connect(&mut stream, target(kind, TUNNEL_PORT)).await?,
         }
         stream.write_u64(plan.id).await?;
         stream.flush().await?;
@@ -132,7 +118,7 @@ impl Client<'_> {
                 kept.insert(KeptAlive { sender, _driver: JoinSet::from_iter([connection]) })
             }
         };
-        let target = kind.target(HTTP_PORT);
+        let target = target(kind, HTTP_PORT);
         let request = Request::post(format!("http://{target}/{}", plan.id));
         let (mut head, ()) = request.header("host", target.to_string()).body(())?.into_parts();
         let body = wire::body(plan.up, &mut head.headers);
@@ -154,8 +140,6 @@ impl Client<'_> {
     }
 }
 
-impl Kind {
-    fn target(self, port: u16) -> Target {
-        if self.upstream { Target::Remote(port) } else { Target::Local(port) }
-    }
+fn target(kind: Kind, port: u16) -> Target {
+    if kind.upstream { Target::Remote(port) } else { Target::Local(port) }
 }

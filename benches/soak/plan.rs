@@ -12,6 +12,24 @@ use crate::rig::payload::{Payload, scramble};
 
 /// How long a stream that its client has given up may take to reach the origin.
 const ARRIVAL: Duration = Duration::from_millis(200);
+/// How long a reader that pauses takes nothing, while its sender finishes and closes.
+const READER_PAUSE: Duration = Duration::from_secs(7);
+/// What a slow reader takes in a second.
+const SLOW_RATE: f64 = 512.0 * 1024.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Protocol {
+    Http,
+    Connect,
+    Socks5,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kind {
+    pub protocol: Protocol,
+    pub tls: bool,
+    pub upstream: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
@@ -39,6 +57,16 @@ pub struct Flow {
     pause: Duration,
     /// The sender gives up half way.
     pub cut: bool,
+    reader: Reader,
+}
+
+/// How the receiver of a flow takes it.
+#[derive(Clone, Copy, Debug)]
+enum Reader {
+    Prompt,
+    Slow,
+    /// Stops once, after the first bytes.
+    Paused,
 }
 
 /// From best to worst.
@@ -125,7 +153,13 @@ impl Flow {
             _ => (2 + dice.roll(4096), u64::MAX, 0),
         };
         let (seed, pause) = (dice.roll(u64::MAX), Duration::from_millis(pause));
-        Self { seed, length: length as usize, piece: piece as usize, pause, cut: false }
+        // Only a flow that is larger than the reader's window leaves bytes waiting in the proxy.
+        let reader = match dice.roll(8) {
+            0 if length >= 1 << 20 => Reader::Slow,
+            1 if length >= 1 << 20 => Reader::Paused,
+            _ => Reader::Prompt,
+        };
+        Self { seed, length: length as usize, piece: piece as usize, pause, cut: false, reader }
     }
 
     pub fn source(self) -> Source {
@@ -134,7 +168,7 @@ impl Flow {
     }
 
     pub fn sink(self) -> Sink {
-        Sink { payload: Payload::new(self.seed), left: self.length }
+        Sink { payload: Payload::new(self.seed), left: self.length, reader: self.reader }
     }
 }
 
@@ -168,10 +202,19 @@ impl Source {
 pub struct Sink {
     payload: Payload,
     left: usize,
+    reader: Reader,
 }
 
 impl Sink {
-    pub fn accept(&mut self, bytes: &[u8]) -> Result<(), Outcome> {
+    pub async fn accept(&mut self, bytes: &[u8]) -> Result<(), Outcome> {
+        match self.reader {
+            Reader::Prompt => {}
+            Reader::Slow => sleep(Duration::from_secs_f64(bytes.len() as f64 / SLOW_RATE)).await,
+            Reader::Paused => {
+                self.reader = Reader::Prompt;
+                sleep(READER_PAUSE).await;
+            }
+        }
         self.left = self.left.checked_sub(bytes.len()).ok_or(Outcome::Corrupt)?;
         if self.payload.matches(bytes) { Ok(()) } else { Err(Outcome::Corrupt) }
     }

@@ -4,8 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::client::{Kind, Protocol};
-use crate::plan::{Outcome, Plan};
+use crate::plan::{Kind, Outcome, Plan, Protocol};
 
 /// How long after the upstream's return a stream through it may still fail.
 const RECOVERY: Duration = Duration::from_secs(1);

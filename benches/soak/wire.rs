@@ -52,7 +52,7 @@ pub async fn exchange(
     let receive = async {
         let (mut sink, mut buffer) = (incoming.sink(), Vec::with_capacity(64 * 1024));
         while reader.read_buf(&mut buffer).await.map_err(broken)? > 0 {
-            sink.accept(&buffer)?;
+            sink.accept(&buffer).await?;
             buffer.clear();
         }
         sink.finish()
@@ -83,7 +83,8 @@ pub fn body(flow: Flow, fields: &mut http::HeaderMap) -> Body {
 pub async fn drain(mut body: Incoming, flow: Flow) -> Result<(), Outcome> {
     let mut sink = flow.sink();
     while let Some(frame) = body.frame().await {
-        sink.accept(frame.map_err(|_| Outcome::Broken)?.data_ref().ok_or(Outcome::Corrupt)?)?;
+        let frame = frame.map_err(|_| Outcome::Broken)?;
+        sink.accept(frame.data_ref().ok_or(Outcome::Corrupt)?).await?;
     }
     sink.finish()
 }
