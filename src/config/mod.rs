@@ -176,16 +176,12 @@ impl Config {
         let pac = pac::read(reader, table, ca_flag.clone().or(ca_default.clone()))?;
         let entries = table.items("upstream");
         let is_configured = pac.is_some() || !entries.is_empty();
-        let read = |entry| upstream::read(reader, entry, shared);
-        let mut upstreams: Vec<Upstream> = if is_configured {
-            entries.into_iter().map(read).collect::<Result<_, _>>()?
-        } else {
-            let inherit = |(url, use_for)| Ok(Upstream { use_for, ..read(url)? });
-            upstream::inherited(reader.environment)
-                .into_iter()
-                .map(inherit)
-                .collect::<Result<_, Error>>()?
-        };
+        let mut upstreams = match is_configured {
+            true => {
+                entries.into_iter().map(|entry| upstream::read(reader, entry, shared)).collect()
+            }
+            false => upstream::inherited(reader, shared),
+        }?;
         for upstream in &mut upstreams {
             upstream.ca_file = ca_flag.clone().or(upstream.ca_file.take()).or(ca_default.clone());
         }

@@ -73,6 +73,18 @@ fn any_white_space_separates_the_values_of_a_variable() {
 }
 
 #[test]
+fn password_that_was_damaged_in_decoding_is_refused() {
+    for (name, text) in [
+        ("HTTPS_PROXY", "http://ann:s3cr\u{fffd}t@a"),
+        ("FIRSTHOP_PAC_CREDENTIALS_PASSWORD", "s3cr\u{fffd}t"),
+    ] {
+        let error = load("", &[(name, text)]).unwrap_err().to_string();
+        assert!(error.starts_with(name) && error.ends_with("not UTF-8"), "{error}");
+        assert!(!error.contains("s3cr"), "{error}");
+    }
+}
+
+#[test]
 fn reference_names_every_key_and_no_other() {
     let page = include_str!("../../docs/reference.md");
     let section = page.split("\n## ").find(|it| it.starts_with("Keys\n")).unwrap();

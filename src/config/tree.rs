@@ -255,6 +255,11 @@ impl Value {
         if text.trim().contains(char::is_control) {
             return Err(bad(&format_args!("it holds a control character{BACKSLASH}")));
         }
+        // A variable or a node's file in another encoding arrives so. Sent as a password, it could
+        // lock the account.
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            return Err(bad(&"it holds a character that is not UTF-8"));
+        }
         parse(text).map_err(|why| bad(&why))
     }
 

@@ -8,7 +8,6 @@ use std::path::PathBuf;
 use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
-use super::environment::Environment;
 use super::error::Error;
 use super::reader::{Identity, Reader};
 use super::secret::Secret;
@@ -163,22 +162,24 @@ impl Traffic {
 }
 
 /// The upstreams that `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` name.
-pub fn inherited(environment: &Environment) -> Vec<(Value, Traffic)> {
+pub fn inherited(reader: &Reader<'_>, shared: &Table) -> Result<Vec<Upstream>, Error> {
     let first = |names: [&str; 3]| {
-        let cases = names.into_iter().flat_map(|name| [name.into(), name.to_ascii_lowercase()]);
-        cases.into_iter().find_map(|name: String| Some((environment.get(&name)?, name)))
+        let mut cases = names.into_iter().flat_map(|name| [name.into(), name.to_ascii_lowercase()]);
+        cases.find_map(|name: String| Some((reader.environment.get(&name)?, name)))
     };
-    let value = |(url, name): (&str, String)| Value::setting(&name, url);
+    let upstream = |(url, name): (&str, String), use_for| {
+        Ok(Upstream { use_for, ..read(reader, Value::setting(&name, url), shared)? })
+    };
     let tunnels = first(["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"]);
-    match tunnels.zip(first(["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"])) {
+    Ok(match tunnels.zip(first(["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"])) {
         None => Vec::new(),
         Some((tunnels, requests)) if tunnels.0 == requests.0 => {
-            vec![(value(tunnels), Traffic::All)]
+            vec![upstream(tunnels, Traffic::All)?]
         }
         Some((tunnels, requests)) => {
-            vec![(value(tunnels), Traffic::Tunnels), (value(requests), Traffic::Requests)]
+            vec![upstream(tunnels, Traffic::Tunnels)?, upstream(requests, Traffic::Requests)?]
         }
-    }
+    })
 }
 
 /// Reads one entry, whose keys override `shared`.
