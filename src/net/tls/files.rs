@@ -6,8 +6,8 @@ use rustls::pki_types::pem::PemObject as _;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::PROVIDER;
 use super::key_holder::public_key;
+use super::provider::PROVIDER;
 use crate::config::Identity;
 use crate::text;
 

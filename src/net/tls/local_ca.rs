@@ -22,7 +22,9 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
-use super::{PROVIDER, files};
+use super::files;
+use super::key_holder::fingerprint;
+use super::provider::PROVIDER;
 use crate::sys::state;
 use crate::target::Host;
 
@@ -149,7 +151,7 @@ impl LocalCa {
             }
         };
         // The key is in the name, so that the CAs of several hosts can be trusted side by side.
-        let id = super::fingerprint(key.public_key_raw());
+        let id = fingerprint(key.public_key_raw());
         let mut ca = params(&format!("firsthop local CA {}", &id[..8]), now, CA_DAYS);
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];

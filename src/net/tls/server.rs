@@ -11,10 +11,11 @@ use rustls::sign::SingleCertAndKey;
 use tokio::task::spawn_blocking;
 use tokio_rustls::{TlsAcceptor, TlsStream};
 
+use super::files;
 use super::local_ca::LocalCa;
-use super::{ALPN, PROVIDER, files};
+use super::provider::{ALPN, PROVIDER};
 use crate::config::Config;
-use crate::net::Stream;
+use crate::net::stream::Stream;
 use crate::sys;
 use crate::target::Host;
 
