@@ -5,10 +5,12 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokio::io::{AsyncBufReadExt as _, AsyncWriteExt as _, BufReader};
 use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
@@ -16,8 +18,9 @@ use tokio::time::timeout;
 
 use super::listeners::{BoundBy, BoundSocket};
 use super::validate::{has_upstream, refuse_lost_upstream};
+use crate::admin::client;
 use crate::command::{Error, Sources};
-use crate::config::{Config, Environment, Needs};
+use crate::config::{Admin, Config, Environment, Needs};
 use crate::sys;
 
 /// Is set for a successor, to [`HAS_UPSTREAM`] or [`NO_UPSTREAM`]. The first release sets it to `1`.
@@ -76,19 +79,36 @@ pub async fn take_over(
         let had_upstream = match told {
             HAS_UPSTREAM => true,
             NO_UPSTREAM => false,
-            _ => !first_release_goes_direct(&sockets).await,
+            // The first release does not say, but it still serves, so it can be asked.
+            _ => match ask_admin(environment, config).await {
+                Some(had_upstream) => had_upstream,
+                None => !dials_by_itself(&sockets).await,
+            },
         };
         refuse_lost_upstream(had_upstream, config)?;
     }
     Ok(Some(sockets))
 }
 
-/// Finds out whether a predecessor of the first release, which does not say, has no upstream.
+/// Whether the predecessor has an upstream, if its admin endpoint can be found without its file.
+async fn ask_admin(environment: &Environment, config: &Config) -> Option<bool> {
+    #[derive(Deserialize)]
+    struct Status {
+        upstreams: Vec<IgnoredAny>,
+        pac: Option<IgnoredAny>,
+    }
+    let packaged = |directory| Admin::Unix(Path::new(directory).join("admin.sock"));
+    let admin = config.admin.clone().or(environment.get("RUNTIME_DIRECTORY").map(packaged))?;
+    let status: Status = client::json(&admin, "/status").await.ok()?;
+    Some(!status.upstreams.is_empty() || status.pac.is_some())
+}
+
+/// Whether a predecessor of the first release goes direct to an address that no rule names.
 ///
-/// It still serves, so it is asked for a tunnel to the broadcast address. No kernel sends a packet
-/// for that, and only a daemon that dials the address itself blames the origin. Any other answer,
-/// or none, counts as an upstream: a refused upgrade costs less than traffic that goes direct.
-async fn first_release_goes_direct(sockets: &[BoundSocket]) -> bool {
+/// It is asked for a tunnel to the broadcast address. No kernel sends a packet for that, and only a
+/// daemon that dials the address itself blames the origin. Any other answer, or none, counts as an
+/// upstream: a refused upgrade costs less than traffic that goes direct.
+async fn dials_by_itself(sockets: &[BoundSocket]) -> bool {
     const REQUEST: &str = "CONNECT 255.255.255.255:1 HTTP/1.1\r\nHost: 255.255.255.255:1\r\n\r\n";
     // That release will never change, and neither will its words.
     const DIALLED: &str = "HTTP/1.1 502 firsthop: origin 255.255.255.255:1 ";

@@ -229,14 +229,21 @@ fn successor_asks_a_predecessor_that_does_not_tell_of_its_upstream() {
     let squid = lab.squid().start();
     let upstream = format!("upstream = '{}'", squid.url());
 
-    for (name, config, outcome) in
-        [("chained", upstream.as_str(), "upgrade failed"), ("direct", "", "handed over")]
-    {
+    // Only the admin endpoint can tell this one from a daemon with no upstream.
+    let script = lab.node.write("proxy.pac", "function FindProxyForURL() { return 'DIRECT' }");
+    let scripted = format!("pac = '{script}'\nadmin = '{}'", lab.node.path("admin.sock"));
+
+    for (name, config, outcome) in [
+        ("chained", upstream.as_str(), "upgrade failed"),
+        ("scripted", scripted.as_str(), "upgrade failed"),
+        ("direct", "", "handed over"),
+    ] {
         let (link, config) = (lab.node.path(name), lab.node.write("config.toml", config));
         std::os::unix::fs::symlink(binary, &link).unwrap();
         let flags = ["run", "--config", &config, "--listen", "127.0.0.1:0", "--log-format", "json"];
         let program = lab.node.program(&link).env("FIRSTHOP_STATE_DIR", lab.node.state_dir());
-        let firsthop = Firsthop::start(program.args(flags));
+        let firsthop =
+            Firsthop::start(program.env("RUNTIME_DIRECTORY", lab.node.dir()).args(flags));
         let script = format!("#!/bin/sh\n: >{config}\nFIRSTHOP_HANDOVER=1 exec {binary} \"$@\"\n");
         let script = lab.node.write("successor", script);
         lab.node.program("chmod").args(["+x", &script]).run().stdout();
@@ -244,7 +251,7 @@ fn successor_asks_a_predecessor_that_does_not_tell_of_its_upstream() {
 
         firsthop.signal(Signal::USR2);
 
-        let log = firsthop.wait_for_log(outcome) + &firsthop.log();
-        assert_eq!(log.contains("has no upstream"), name == "chained", "{log}");
+        firsthop.wait_for_log(outcome);
+        assert_eq!(firsthop.log().contains("has no upstream"), name != "direct");
     }
 }
