@@ -75,12 +75,13 @@ pub async fn run(config: Config, sources: &Sources) -> Result<(), Error> {
                 let had_upstream = has_upstream(daemon.config());
                 let starting =
                     handover::start_successor(program, sockets, had_upstream, sources.clone());
-                successor.set(starting.fuse());
+                successor.set(daemon.save().then(|()| starting).fuse());
             }
         }
     };
     // A stop also ends a successor that is not yet ready.
     successor.set(Fuse::terminated());
+    daemon.save().await;
     drain(daemon, has_successor, &mut signals).await;
     Ok(())
 }

@@ -85,6 +85,12 @@ impl Daemon {
         &self.parts.listeners
     }
 
+    /// Brings the stored DNS answers up to date, for the process that comes next.
+    pub(super) fn save(&self) -> impl Future<Output = ()> + use<> {
+        let resolver = self.parts.resolver.clone();
+        async move { _ = resolver.save().await }
+    }
+
     /// Puts `config` in force whole, or not at all. Open connections go on as they began.
     pub(super) async fn reload(&mut self, config: Config) -> Result<(), Error> {
         validate::refuse_lost_upstream(validate::has_upstream(self.config()), &config)?;
@@ -142,7 +148,7 @@ fn prepare(
     connect: Connect,
 ) -> Result<(Parts, Snapshot), Error> {
     let (config, (old, old_snapshot)) = (Arc::new(config), old.unzip());
-    let resolver = old.map_or_else(|| Resolver::new(&config), |old| old.resolver.clone());
+    let resolver = old.map_or_else(|| Resolver::persistent(&config), |old| old.resolver.clone());
     // This comes ahead of binding, as the usual reason for a taken port is a firsthop that has
     // been named as the upstream.
     let unnamed = inherited.iter().filter_map(BoundSocket::unnamed_address);

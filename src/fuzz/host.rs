@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::checks::{SECRET, assert_no_secret, assert_one_line};
 use crate::config::{Config, Environment, Flags, Needs};
-use crate::net::hosts_file;
+use crate::net::dns::HostFiles;
 use crate::node::go_proxy::{self, NoProxy};
 use crate::sys::interfaces;
 use crate::target::{Host, Name};
@@ -58,5 +58,9 @@ fn go_list(text: &str) {
 fn hosts(bytes: &[u8]) {
     let name: Name = "node.example".parse().expect("a valid name");
     let file = [bytes, b"\n10.1.2.3 other Node.Example # a comment\n"].concat();
-    assert_eq!(hosts_file::addresses_in(&file, &name).last(), Some(&IpAddr::from([10, 1, 2, 3])));
+    let text = String::from_utf8_lossy(&file);
+    assert_eq!(
+        HostFiles::parse(&text, &text, "node").addresses(&name).last(),
+        Some(&IpAddr::from([10, 1, 2, 3]))
+    );
 }

@@ -8,6 +8,7 @@ use crate::config::PacSource;
 use crate::discover::kube::objects::{Kind, Object};
 use crate::discover::state::State;
 use crate::discover::{Learned, trust};
+use crate::net::dns::Stored;
 use crate::node::facts::{Facts, Knowledge};
 use crate::pac::store::Store;
 use crate::route::{Client, Hosts, Table};
@@ -18,8 +19,19 @@ use crate::target::{Host, Target};
 pub fn state(bytes: &[u8], root: &Path) {
     cluster(bytes);
     Kind::ALL.iter().for_each(|&kind| api_object(kind, bytes));
+    dns(bytes);
     script(bytes, root);
     record(bytes, root);
+}
+
+fn dns(bytes: &[u8]) {
+    match Stored::parse(bytes) {
+        Ok(stored) => {
+            let again = serde_json::to_vec(&stored).expect("what was read can be stored");
+            assert_eq!(Stored::parse(&again).expect("what was stored can be read"), stored);
+        }
+        Err(error) => assert_one_line(&error.to_string()),
+    }
 }
 
 fn cluster(bytes: &[u8]) {

@@ -5,11 +5,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::dispatch::Gateway;
-use super::route::Requester;
 use crate::config::{self, Config};
 use crate::discover::{Connect, Learned};
 use crate::failure::{Cause, Failure};
-use crate::telemetry::Trail;
 
 /// Stands for the gateway in force. Discovery needs one before there can be one.
 #[derive(Default)]
@@ -31,7 +29,7 @@ impl Connector {
                     gateways.wait_for(Option::is_some).await.ok().and_then(|set| set.clone());
                 let gateway =
                     gateway.ok_or_else(|| Failure::here(Cause::Reset, "firsthop is stopping"))?;
-                gateway.open(&target, Requester::LOCAL, &mut Trail::default()).await
+                gateway.open_for_discovery(&target).await
             })
         })
     }

@@ -48,10 +48,12 @@ impl DirectDialer {
         if let Some(in_status) =
             learned.nodes.get(name).filter(|known| is_trusted && !known.is_empty())
         {
-            let resolved = resolver.glance(name).await;
+            let resolved = resolver.lookup(name).await.into_addresses();
             return Ok(if resolved.is_empty() { in_status.clone() } else { resolved });
         }
-        resolver.resolve(name, hop).await.map_err(|failure| match &route.decision.rule {
+        let resolved = resolver.resolve(name, hop).await;
+        resolver.learn(name, &route.rules.table);
+        resolved.map_err(|failure| match &route.decision.rule {
             Some(rule) => failure
                 .and(format_args!("it goes direct by the rule {} ({})", rule.pattern, rule.origin)),
             None => failure,

@@ -16,7 +16,7 @@ use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::tls::{self, Trust};
 use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
-use crate::route::Client;
+use crate::route::{Client, Way};
 use crate::target::Target;
 use crate::telemetry::Trail;
 use crate::upstream::{self, Answer, Key, Request, Upstream};
@@ -26,9 +26,9 @@ pub struct Gateway {
     pub config: Arc<Config>,
     /// The configured upstreams, in failover order.
     pub upstreams: Vec<(Traffic, Next)>,
-    router: Router,
+    pub(super) router: Router,
     pub(super) hops: NextHops,
-    direct: DirectDialer,
+    pub(super) direct: DirectDialer,
     context: Arc<upstream::Context>,
     /// For requests with an `https://` URI, which are rare enough to load the roots on demand.
     web: OnceLock<Result<tls::Connector, String>>,
@@ -85,9 +85,24 @@ impl Gateway {
         trail: &mut Trail,
     ) -> Result<Stream, Failure> {
         let route = self.router.route(requester, target, Traffic::Tunnels).await;
-        let mut attempts = Attempts::new(&route, self.hops.plan(&route, "").await, trail)?;
+        self.follow(&route, requester, trail).await
+    }
+
+    /// Opens a stream for discovery itself, which must not wait for its own first list.
+    pub async fn open_for_discovery(&self, target: &Target) -> Result<Stream, Failure> {
+        let route = self.router.route_without_discovery(Requester::LOCAL, target, Traffic::Tunnels);
+        self.follow(&route.await, Requester::LOCAL, &mut Trail::default()).await
+    }
+
+    async fn follow(
+        &self,
+        route: &Route<'_>,
+        requester: Requester<'_>,
+        trail: &mut Trail,
+    ) -> Result<Stream, Failure> {
+        let mut attempts = Attempts::new(route, self.hops.plan(route, "").await, trail)?;
         loop {
-            let opened = self.open_by(attempts.current(), &route, requester).await;
+            let opened = self.open_by(attempts.current(), route, requester).await;
             if let Some(outcome) = attempts.settle(opened, |_| true) {
                 return outcome;
             }
@@ -127,11 +142,13 @@ impl Gateway {
 
     /// Whether a rule sends a client that dialled `original` there directly.
     pub fn is_direct(&self, client: Client, target: &Target, original: IpAddr) -> bool {
-        self.router.is_direct(client, target, original)
+        let decision = self.known().table.decide_redirected(client, target, original, &[]);
+        matches!(decision.way, Way::Direct(_))
     }
 
-    pub fn known(&self) -> Arc<RuleSet> {
-        self.router.rules()
+    /// What discovery says now, and the last table that was built.
+    pub fn known(&self) -> RuleSet {
+        self.router.rules.at_hand()
     }
 
     /// Where a daemon's script comes from, and why none is in force.

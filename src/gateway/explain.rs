@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::failover::{Next, Plan};
 use super::route::Route;
-use crate::config::Traffic;
+use crate::config::{ProxyUrl, Traffic};
 use crate::failure::Cause;
+use crate::net::dns::NO_ANSWER;
 use crate::route::{Action, Origin};
 use crate::target::{Target, UrlParts};
 
@@ -25,34 +26,38 @@ pub struct Explanation {
     pub target: String,
     pub route: Action,
     pub rule: Option<String>,
-    /// Where the rule came from, or else `pac` or `default`.
+    /// Where the rule came from, or else `pac`, `dns` or `default`.
     pub origin: String,
     pub resolved: Vec<IpAddr>,
     /// The next hops in the order in which they would be tried, when the route is `upstream`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub upstreams: Vec<String>,
+    /// The proxies among `upstreams`, for a caller in this process.
+    #[serde(skip)]
+    pub proxies: Vec<ProxyUrl>,
     /// The PAC script's answer, if it was asked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pac: Option<String>,
     /// Why it gave none that can be used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pac_error: Option<String>,
+    /// `no answer`, if DNS gave none. `resolved` is then the last good answer, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lookup: Option<String>,
+    /// What a client is told when that keeps the name from going anywhere. The route is `block`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_error: Option<String>,
 }
 
 impl std::str::FromStr for Destination {
     type Err = crate::target::Invalid;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let UrlParts { scheme, authority, rest } = UrlParts::of(text);
-        let scheme = scheme.map(str::to_ascii_lowercase);
-        let (traffic, port) = match scheme.as_deref() {
-            Some("http" | "ws") => (Traffic::Requests, 80),
-            Some("ssh") => (Traffic::Tunnels, 22),
-            Some("ftp") => (Traffic::Tunnels, 21),
-            _ => (Traffic::Tunnels, 443),
-        };
-        let url = scheme.map(|scheme| format!("{scheme}://{authority}{rest}"));
-        Ok(Self { target: Target::parse(authority, Some(port))?, traffic, url })
+        let parts = UrlParts::of(text);
+        let traffic = if parts.is(&["http", "ws"]) { Traffic::Requests } else { Traffic::Tunnels };
+        let UrlParts { scheme, authority, rest } = parts;
+        let url = scheme.map(|it| format!("{}://{authority}{rest}", it.to_ascii_lowercase()));
+        Ok(Self { target: parts.target("https")?, traffic, url })
     }
 }
 
@@ -74,15 +79,19 @@ impl Destination {
 }
 
 impl Explanation {
-    pub(super) fn new(route: Route<'_>, Plan { hops, pac }: Plan) -> Self {
+    pub(super) fn new(route: Route<'_>, plan: Plan) -> Self {
+        let is_undecided = plan.is_undecided();
+        let Plan { hops, pac } = plan;
+        let dns_error = hops.as_ref().err().filter(|_| is_undecided).map(ToString::to_string);
         let is_loop = route.failure.as_ref().is_some_and(|failure| failure.cause == Cause::Loop);
         let (pac, pac_error) = match pac {
+            _ if is_undecided => (None, None),
             Some(Ok(answer)) => (Some(answer), hops.as_ref().err().map(ToString::to_string)),
             other => (None, other.and_then(Result::err)),
         };
         let hops = hops.unwrap_or_default();
         let action = match hops.first() {
-            _ if is_loop => Action::Block,
+            _ if is_loop || is_undecided => Action::Block,
             Some(Next::Direct) => Action::Direct,
             _ => route.decision.way.action(),
         };
@@ -90,8 +99,14 @@ impl Explanation {
             Next::Direct => "direct".to_owned(),
             Next::Proxy(upstream) => upstream.label.to_string(),
         };
+        let url = |next: &Next| match next {
+            Next::Direct => None,
+            Next::Proxy(upstream) => Some(upstream.url.clone()),
+        };
+        let upstreams = hops.iter().filter(|_| action == Action::Upstream);
         let (rule, origin) = match &route.decision.rule {
             _ if is_loop => (Some("the guard against loops".into()), Origin::BuiltIn.to_string()),
+            _ if is_undecided => (None, "dns".into()),
             Some(rule) => (Some(rule.pattern.to_string()), rule.origin.to_string()),
             None => (None, if pac.is_some() { "pac" } else { "default" }.into()),
         };
@@ -100,10 +115,13 @@ impl Explanation {
             route: action,
             rule,
             origin,
-            upstreams: hops.iter().filter(|_| action == Action::Upstream).map(label).collect(),
+            upstreams: upstreams.clone().map(label).collect(),
+            proxies: upstreams.filter_map(url).collect(),
             resolved: route.resolved,
             pac,
             pac_error,
+            lookup: (route.is_unanswered || is_undecided).then(|| NO_ANSWER.into()),
+            dns_error,
         }
     }
 }

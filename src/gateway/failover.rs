@@ -6,7 +6,7 @@ use super::route::Route;
 use super::scripted::Scripted;
 use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure, Phase};
-use crate::pac::ProxyList;
+use crate::pac::{Fault, ProxyList};
 use crate::route::{Action, Client, Way};
 use crate::telemetry::Trail;
 use crate::upstream::{self, Upstream};
@@ -68,6 +68,7 @@ impl NextHops {
         let hops = match (&route.failure, &script) {
             (Some(failure), _) => Err(failure.clone()),
             _ if route.decision.way != Way::Upstream => Ok(vec![Next::Direct]),
+            (_, Some(Err(Fault::Unanswered(name)))) => Err(name.failure()),
             (_, Some(Ok(answer))) => self.scripted_hops(route, answer),
             _ if configured().next().is_some() => Ok(configured().cloned().collect()),
             (_, Some(Err(fault))) => Err(fault.failure()),
@@ -128,6 +129,13 @@ impl NextHops {
     }
 }
 
+impl Plan {
+    /// Whether it leads nowhere because a name that is presumed internal has no answer.
+    pub fn is_undecided(&self) -> bool {
+        self.hops.as_ref().is_err_and(|failure| failure.phase == Phase::Lookup)
+    }
+}
+
 impl Next {
     fn is_down(&self) -> bool {
         matches!(self, Self::Proxy(upstream) if upstream.health.is_down())
@@ -137,7 +145,10 @@ impl Next {
 impl<'a> Attempts<'a> {
     /// Begins with the first hop of `plan` that is not down, and keeps `trail` up to date.
     pub fn new(route: &Route<'_>, plan: Plan, trail: &'a mut Trail) -> Result<Self, Failure> {
-        trail.route = Some(route.decision.way.action());
+        // A name that DNS has left undecided has no route.
+        let is_undecided = plan.is_undecided();
+        trail.route = (!is_undecided).then(|| route.decision.way.action());
+        trail.is_unanswered = route.is_unanswered || is_undecided;
         trail.rule.clone_from(&route.decision.rule);
         trail.pac = plan.pac;
         let mut hops = plan.hops?;

@@ -3,11 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::config::{Config, Traffic};
+use crate::config::Traffic;
 use crate::discover::Learned;
 use crate::failure::{Cause, Failure};
 use crate::route::{Client, Decision, Refusal, Table};
-use crate::target::Target;
+use crate::target::{Host, Target};
 
 /// Who is asking.
 #[derive(Clone, Copy)]
@@ -25,16 +25,10 @@ impl Requester<'_> {
 }
 
 /// The configured and the discovered rules as one table, with what discovery knew at the time.
+#[derive(Clone)]
 pub struct RuleSet {
-    pub table: Table,
+    pub table: Arc<Table>,
     pub learned: Arc<Learned>,
-}
-
-impl RuleSet {
-    pub fn new(config: &Config, learned: Arc<Learned>) -> Self {
-        let rules = config.rules.iter().chain(&learned.rules).cloned();
-        Self { table: Table::new(rules, config.bypass_loopback), learned }
-    }
 }
 
 /// A decision, and all that went into it.
@@ -46,13 +40,24 @@ pub struct Route<'a> {
     pub original: Option<IpAddr>,
     /// The name's addresses, if the rules needed them.
     pub resolved: Vec<IpAddr>,
+    /// Whether DNS gave no answer, so that `resolved` is at best the last good one.
+    pub is_unanswered: bool,
     pub decision: Decision,
-    /// Why the request must go nowhere: a rule refuses it, or it would loop.
+    /// Why the request must go nowhere: a rule refuses it, it would loop, or its name is presumed
+    /// internal and has no answer.
     pub failure: Option<Failure>,
-    pub rules: Arc<RuleSet>,
+    pub rules: RuleSet,
 }
 
 impl Route<'_> {
+    /// The target's addresses, as far as the rules have seen them.
+    pub fn addresses(&self) -> &[IpAddr] {
+        match &self.target.host {
+            Host::Ip(address) => std::slice::from_ref(address),
+            Host::Name(_) => &self.resolved,
+        }
+    }
+
     /// What the client is told when `decision` refuses the target.
     pub fn refusal(&self, refusal: Refusal, decision: &Decision) -> Failure {
         let target = self.target;

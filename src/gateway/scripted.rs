@@ -10,6 +10,7 @@ use super::route::Route;
 use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure};
 use crate::pac::{Arguments, Fault, Mode, Pac, ProxyList};
+use crate::target::Host;
 use crate::upstream::{self, Upstream};
 
 /// How many of the script's own proxies keep their health and authentication between requests.
@@ -56,7 +57,11 @@ impl Scripted {
             Traffic::Requests => Arguments::request(route.target, path),
             _ => Arguments::tunnel(route.target),
         };
-        Some(self.pac.get_or_init(start).as_ref()?.ask(&arguments).await)
+        let unruled = match &route.target.host {
+            Host::Name(name) if !route.rules.table.has_name_rule(route.target) => Some(name),
+            _ => None,
+        };
+        Some(self.pac.get_or_init(start).as_ref()?.ask_about(&arguments, unruled).await)
     }
 
     /// The upstream for a proxy that only the script names.

@@ -2,16 +2,15 @@
 
 mod batch;
 mod dial;
-pub mod hosts_file;
+pub mod dns;
 pub mod http;
 pub mod relay;
-mod resolve;
 mod socket;
 mod stream;
 pub mod tls;
 pub mod uploads;
 
 pub use dial::{Dialer, reaches};
-pub use resolve::Resolver;
+pub use dns::Resolver;
 pub use socket::{Socket, configure};
 pub use stream::Stream;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::failure::{Cause, Failure};
+use crate::net::dns::Unanswered;
 
 /// Displays as the rest of a sentence that starts with "the PAC script". It may quote the script.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub enum Fault {
     Thread(String),
     /// The file or URL gave no script.
     Unavailable(String),
+    /// It looked up the target, which is presumed internal, and DNS gave no answer.
+    Unanswered(Unanswered),
 }
 
 impl Fault {
@@ -40,6 +43,7 @@ impl fmt::Display for Fault {
             Self::Empty => f.write_str("returned an empty list"),
             Self::Unusable(entry) => write!(f, "returned `{entry}`, which is no usable proxy"),
             Self::Thread(why) => write!(f, "has no thread to run on: {why}"),
+            Self::Unanswered(Unanswered { name, .. }) => write!(f, "got no answer for {name}"),
             Self::Unavailable(why) => write!(f, "is unavailable: {why}"),
         }
     }

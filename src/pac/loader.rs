@@ -75,7 +75,7 @@ impl Loader {
 
     /// The script's lookups share the cache and the short deadline of those made for rules.
     pub async fn resolve(&self, name: Name) -> Vec<IpAddr> {
-        self.resolver().glance(&name).await
+        self.resolver().lookup(&name).await.into_addresses()
     }
 
     pub fn resolver(&self) -> &Arc<Resolver> {

@@ -18,6 +18,7 @@ mod script;
 pub mod store;
 mod worker;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub use self::proxy_list::ProxyList;
 use self::script::Script;
 pub use self::{Arguments as Question, Mode as Role};
 use crate::config::{self, Config};
+use crate::net::dns::Lookup;
 use crate::net::{Dialer, Resolver};
 use crate::target::Name;
 
@@ -98,30 +100,66 @@ impl Pac {
     }
 
     pub async fn ask(&self, arguments: &Arguments) -> Result<ProxyList, Fault> {
+        self.ask_about(arguments, None).await
+    }
+
+    /// A lookup with no answer reads to the script as an unknown name, so its first answer may be a
+    /// guess. It is asked again after a longer wait if it chose to go direct, or chose a proxy for
+    /// `host` (the target's name, unless a rule names it) while that is presumed internal.
+    pub async fn ask_about(
+        &self,
+        arguments: &Arguments,
+        host: Option<&Name>,
+    ) -> Result<ProxyList, Fault> {
         let mut state = self.state.subscribe();
         _ = tokio::time::timeout(self.loader.timeout, state.wait_for(|it| !it.is_pending)).await;
         let script = state.borrow().script.clone()?;
-        let (resolver, late) = (self.loader.resolver(), Mutex::new(Vec::new()));
+        let resolver = self.loader.resolver();
+        // Each name is unanswered until its lookup returns, as the script's time may run out first.
+        let lookups = Mutex::new(HashMap::new());
         let resolve = async |name: Name| {
-            let addresses = resolver.glance(&name).await;
-            if addresses.is_empty() && resolver.is_unanswered(&name) {
-                late.lock().push(name);
-            }
-            addresses
+            lookups.lock().insert(name.clone(), Lookup::NoAnswer(Vec::new()));
+            let lookup = resolver.lookup(&name).await;
+            lookups.lock().insert(name, lookup.clone());
+            lookup.into_addresses()
         };
-        let answer = script.ask(arguments, resolve).await?;
-        let late = late.into_inner();
-        if late.is_empty() || !is_direct(&answer) {
-            return Ok(answer);
+        let mut answer = script.ask(arguments, resolve).await;
+        let mut lookups = lookups.into_inner();
+        let ask_again = async |lookups: &HashMap<Name, Lookup>| {
+            let resolve = async |name: Name| match lookups.get(&name) {
+                Some(lookup) => lookup.clone().into_addresses(),
+                None => self.loader.resolve(name).await,
+            };
+            script.ask(arguments, resolve).await
+        };
+
+        if answer.as_ref().is_ok_and(is_direct) {
+            let late = lookups.iter_mut().filter(|(_, lookup)| lookup.is_unknown());
+            let waits = late.map(async |(name, lookup)| {
+                *lookup = resolver.lookup_within(name, self.loader.timeout).await;
+                !lookup.is_unknown()
+            });
+            if join_all(waits).await.contains(&true) {
+                answer = ask_again(&lookups).await;
+            }
+            let mut silent = lookups.keys().filter(|name| resolver.is_pending(name));
+            if let Some(name) = silent.find(|name| lookups[*name].is_unknown())
+                && answer.as_ref().is_ok_and(is_direct)
+            {
+                tracing::warn!(%name, "the PAC script says DIRECT while DNS has not answered it");
+            }
         }
-        // A slow answer must not pass for an unknown name where that lets traffic past the proxy.
-        join_all(late.iter().map(|name| resolver.await_answer(name, self.loader.timeout))).await;
-        let answer = script.ask(arguments, |name| self.loader.resolve(name)).await?;
-        if let Some(name) = late.iter().find(|it| is_direct(&answer) && resolver.is_unanswered(it))
+        if !answer.as_ref().is_ok_and(is_direct)
+            && let Some(host) = host
+            && let Some(lookup) = lookups.get_mut(host)
         {
-            tracing::warn!(%name, "the PAC script says DIRECT while DNS has not answered it");
+            let confirmed = resolver.confirm(host, lookup.clone(), false, |_| false).await;
+            let confirmed = confirmed.map_err(Fault::Unanswered)?;
+            if std::mem::replace(lookup, confirmed) != *lookup {
+                answer = ask_again(&lookups).await;
+            }
         }
-        Ok(answer)
+        answer
     }
 
     /// Where the script comes from, and why none is in force.

@@ -47,6 +47,10 @@ impl Index {
         !self.nets.is_empty()
     }
 
+    pub fn has_ipv6_nets(&self) -> bool {
+        !self.lengths[1].is_empty()
+    }
+
     /// The best rule for a name. `*` does not count.
     pub fn name(&self, name: &Name, port: u16) -> Option<&Arc<Rule>> {
         let listed = name.suffixes().enumerate().find_map(|(depth, suffix)| {
@@ -67,6 +71,14 @@ impl Index {
             .iter()
             .filter_map(move |&length| self.nets.get(&IpNet::new(address, length).ok()?.trunc()))
             .flat_map(move |bucket| on_port(bucket, port))
+    }
+
+    /// The rules for the smallest network that holds `address`, on whichever port.
+    pub fn network(&self, address: IpAddr) -> Option<&[Arc<Rule>]> {
+        let mut lengths = self.lengths[usize::from(address.is_ipv6())].iter();
+        lengths.find_map(|&length| {
+            Some(&self.nets.get(&IpNet::new(address, length).ok()?.trunc())?[..])
+        })
     }
 
     /// Every `*` rule for a port, the best first.

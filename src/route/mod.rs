@@ -8,7 +8,7 @@ mod table;
 
 pub use provenance::Provenance;
 pub use rule::{Action, Hosts, Origin, Pattern, Rule};
-pub use table::{Client, Decision, METADATA, Refusal, Table, Way};
+pub use table::{Client, Decision, METADATA, Refusal, Table, Way, is_private};
 
 #[cfg(test)]
 mod tests;

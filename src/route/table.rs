@@ -23,6 +23,7 @@ pub struct Table {
     routes: Index,
     /// Whether `routes` holds a network that is not built in, which makes names worth a lookup.
     has_own_nets: bool,
+    has_own_ipv6_nets: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,6 +66,8 @@ impl Table {
                 table.blocked.insert(rule);
             } else {
                 table.has_own_nets |= matches!(rule.pattern.hosts, Hosts::Net(_));
+                table.has_own_ipv6_nets |=
+                    matches!(rule.pattern.hosts, Hosts::Net(net) if net.addr().is_ipv6());
                 table.routes.insert(rule);
             }
         }
@@ -81,6 +84,28 @@ impl Table {
         self.blocked.name(name, target.port).is_none()
             && (self.blocked.has_nets()
                 || (self.has_own_nets && self.routes.name(name, target.port).is_none()))
+    }
+
+    /// Whether a name's IPv6 addresses could change a decision that its IPv4 addresses leave open.
+    pub fn needs_ipv6(&self) -> bool {
+        self.has_own_ipv6_nets || self.blocked.has_ipv6_nets()
+    }
+
+    /// Whether a rule for its name, rather than for its addresses or any host, routes `target`.
+    pub fn has_name_rule(&self, target: &Target) -> bool {
+        matches!(&target.host, Host::Name(name) if self.routes.name(name, target.port).is_some())
+    }
+
+    /// Whether `address` lies in a network that is direct on some port. Loopback and the other
+    /// built-in networks do not count: filtering resolvers send public names there.
+    pub fn is_direct_network(&self, address: IpAddr) -> bool {
+        let is_direct = |rule: &Arc<Rule>| {
+            let best = || self.by_address(address, rule.pattern.port.unwrap_or(0));
+            rule.origin != Origin::BuiltIn && best().is_some_and(|it| it.action == Action::Direct)
+        };
+        !address.is_loopback()
+            && !address.is_unspecified()
+            && self.routes.network(address).is_some_and(|rules| rules.iter().any(is_direct))
     }
 
     /// Decides for `target`, whose name is known to have the `resolved` addresses.
@@ -192,6 +217,17 @@ impl Way {
             Self::Refuse(_) => Action::Block,
         }
     }
+}
+
+/// Whether no host on the internet has `address`. 100.64.0.0/10 counts, as overlay networks use it.
+pub fn is_private(address: &IpAddr) -> bool {
+    address.is_loopback()
+        || match address {
+            IpAddr::V4(ip) => {
+                ip.is_private() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
+            }
+            IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
+        }
 }
 
 fn built_in(lists: &[&'static str], action: Action) -> impl Iterator<Item = Arc<Rule>> {

@@ -2,53 +2,65 @@
 
 use std::ffi::CString;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::ptr;
+use std::net::IpAddr;
+use std::{io, ptr};
 
-/// What the system resolver said of a name.
-pub enum Resolved {
-    /// The best first, and at least one.
-    Addresses(Vec<IpAddr>),
-    Unknown,
-    /// No name server gave an answer.
-    Unavailable,
+use dns_lookup::{AddrFamily, AddrInfoHints, LookupErrorKind, SockType};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
 }
 
-/// Blocks for as long as the resolver takes.
-pub fn host(name: &str) -> Resolved {
-    let Ok(name) = CString::new(name) else { return Resolved::Unknown };
-    // SAFETY: all zeroes is a valid `addrinfo`.
-    let hints = libc::addrinfo { ai_socktype: libc::SOCK_STREAM, ..unsafe { std::mem::zeroed() } };
-    let mut list = ptr::null_mut();
-    // SAFETY: every pointer is valid for the call.
-    match unsafe { libc::getaddrinfo(name.as_ptr(), ptr::null(), &hints, &mut list) } {
-        0 => {}
-        libc::EAI_NONAME | libc::EAI_NODATA => return Resolved::Unknown,
-        _ => return Resolved::Unavailable,
-    }
-    let mut addresses = Vec::new();
-    // SAFETY: the list is well formed until it is freed, once, after the last read, and each
-    // `ai_addr` points to the type that `ai_family` names.
-    unsafe {
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref()) {
-            let address = match entry.ai_family {
-                libc::AF_INET => {
-                    let address = entry.ai_addr.cast::<libc::sockaddr_in>().read_unaligned();
-                    Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into()
-                }
-                libc::AF_INET6 => {
-                    let address = entry.ai_addr.cast::<libc::sockaddr_in6>().read_unaligned();
-                    Ipv6Addr::from(address.sin6_addr.s6_addr).to_canonical()
-                }
-                _ => continue,
-            };
+/// What the system resolver said of a name's addresses in one family.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The best first, and at least one.
+    Addresses(Vec<IpAddr>),
+    /// The name does not exist, or has no address in this family.
+    NoSuchName,
+    /// The name servers failed or were silent.
+    NoAnswer,
+}
+
+impl FromIterator<IpAddr> for Outcome {
+    fn from_iter<T: IntoIterator<Item = IpAddr>>(all: T) -> Self {
+        let mut addresses = Vec::new();
+        for address in all {
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
         }
-        libc::freeaddrinfo(list);
+        if addresses.is_empty() { Self::NoSuchName } else { Self::Addresses(addresses) }
     }
-    if addresses.is_empty() { Resolved::Unknown } else { Resolved::Addresses(addresses) }
+}
+
+/// Blocks for as long as the resolver takes, and fails if this process is out of resources.
+///
+/// It asks for one family because, asked for both, the C library hides a failed query behind the
+/// answer to the other.
+pub fn host(name: &str, family: Family) -> io::Result<Outcome> {
+    let family = match family {
+        Family::V4 => AddrFamily::Inet,
+        Family::V6 => AddrFamily::Inet6,
+    };
+    let (address, socktype) = (family.into(), SockType::Stream.into());
+    let hints = AddrInfoHints { address, socktype, ..AddrInfoHints::default() };
+    let error = match dns_lookup::getaddrinfo(Some(name), None, Some(hints)) {
+        Ok(list) => {
+            return Ok(list.flatten().map(|entry| entry.sockaddr.ip().to_canonical()).collect());
+        }
+        Err(error) => error,
+    };
+    match (error.kind(), io::Error::from(error)) {
+        (LookupErrorKind::NoName | LookupErrorKind::NoData, _) => Ok(Outcome::NoSuchName),
+        (LookupErrorKind::Memory, error) => Err(error),
+        (_, error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            Err(error)
+        }
+        _ => Ok(Outcome::NoAnswer),
+    }
 }
 
 /// The id of the user with this name.

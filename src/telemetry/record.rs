@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::protocol::Protocol;
 use super::tally::{Meter, Tally};
 use crate::failure::Failure;
+use crate::net::dns::NO_ANSWER;
 use crate::net::relay::Carried;
 use crate::route::{Action, Rule};
 use crate::target::Target;
@@ -33,6 +34,8 @@ pub struct Record {
 pub struct Trail {
     pub route: Option<Action>,
     pub rule: Option<Arc<Rule>>,
+    /// Whether DNS gave no answer for a name whose addresses the route depends on.
+    pub is_unanswered: bool,
     /// The PAC script's answer or why it gave none, if it was asked.
     pub pac: Option<Result<String, String>>,
     /// The upstream that was tried last.
@@ -101,6 +104,7 @@ impl Drop for Record {
             target = self.target.as_ref().map(display),
             route = self.trail.route.map(Action::word),
             rule = self.trail.rule.as_ref().map(|rule| display(&rule.pattern)),
+            lookup = self.trail.is_unanswered.then_some(NO_ANSWER),
             pac = self.trail.pac.as_ref().and_then(|said| said.as_deref().ok()),
             pac_error = self.trail.pac.as_ref().and_then(|said| said.as_ref().err()),
             upstream = self.trail.upstream.as_deref(),

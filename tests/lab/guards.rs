@@ -367,7 +367,7 @@ fn stalled_lookups_are_shared_and_bounded_and_delay_nobody_else() {
     let (dns, _worker) = (NameServer::start(&lab.node), Origin::http(&lab.worker, 80));
     dns.is_silent.store(true, Ordering::Relaxed);
     lab.node.write("resolv.conf", "nameserver 127.0.0.1\noptions timeout:30 attempts:5\n");
-    let config = "threads = 1\nlimits.lookups = 4\ntimeouts.lookup = '1h'";
+    let config = "threads = 1\nlimits.lookups = 4\ntimeouts = { lookup = '1h', dial = '2s' }";
     let (firsthop, parent) = start(&lab, config);
     let stall = |name: &str| {
         let mut client = lab.node.connect(ON_THE_NODE);
@@ -381,8 +381,9 @@ fn stalled_lookups_are_shared_and_bounded_and_delay_nobody_else() {
         ["same", "one", "two", "three"].iter().all(|it| dns.queries_for(it) > 0)
     });
 
-    for number in 0..40 {
-        let line = ask(&lab.node, ON_THE_NODE, &format!("CONNECT more{number}:80"));
+    let queued: Vec<_> = (0..40).map(|number| stall(&format!("more{number}"))).collect();
+    for client in queued {
+        let line = BufReader::new(client).lines().next().unwrap().unwrap();
         assert!(line.starts_with("HTTP/1.1 503 ") && line.contains("lookups"), "{line}");
     }
     assert!(goes_direct(&lab, &parent, WORKER_IP) && goes_direct(&lab, &parent, "worker"));

@@ -32,7 +32,7 @@ impl Route {
     pub async fn resolve(&self, kubeconfig: &Kubeconfig) -> Vec<IpAddr> {
         match &kubeconfig.server.target.host {
             Host::Ip(address) => vec![*address],
-            Host::Name(name) => self.dialer.resolver.glance(name).await,
+            Host::Name(name) => self.dialer.resolver.lookup(name).await.into_addresses(),
         }
     }
 

@@ -1,0 +1,26 @@
+//! Looks names up, and says truthfully when DNS gave no answer.
+//!
+//! A lookup has three outcomes: addresses, no such name, and no answer. Only the first two say
+//! anything about where a name belongs, so for the third there is one rule. A name that is
+//! [presumed internal](presume::Presumption) waits as a dial would, then uses its last good answer, and
+//! otherwise is [`Unanswered`]. Any other name waits a short time and may then go upstream.
+
+mod cache;
+mod host_files;
+mod presume;
+mod queue;
+mod resolver;
+mod source;
+mod state;
+mod store;
+mod suffix;
+
+pub use self::cache::{Lookup, NO_ANSWER};
+#[cfg(any(test, fuzzing))]
+pub use self::host_files::HostFiles;
+pub use self::presume::Unanswered;
+pub use self::resolver::Resolver;
+#[cfg(test)]
+pub use self::source::Source;
+#[cfg(any(test, fuzzing))]
+pub use self::store::Stored;

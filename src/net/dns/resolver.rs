@@ -1,0 +1,383 @@
+//! Shares lookups among requests, and decides how long each request waits for one.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::cache::{Entry, Lookup, Pending};
+use super::presume::{Presumption, Unanswered};
+use super::source::{Source, System};
+use super::state::State;
+use super::store::{FILE_NAME, Stored};
+use crate::config::{Config, Timeouts};
+use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::route::Table;
+use crate::sys::lookup::Family;
+use crate::target::Name;
+
+/// How old the host's files may be for a presumption. A lookup always checks them.
+const FRESH_FILES: Duration = Duration::from_secs(1);
+/// The pause after writing the state file, and what each name in it adds to that.
+const SAVE_PAUSE: Duration = Duration::from_secs(1);
+const SAVE_PAUSE_PER_NAME: Duration = Duration::from_millis(10);
+
+/// The system resolver behind a cache. It outlives reloads, as its last good answers must.
+pub struct Resolver {
+    state: Mutex<State>,
+    source: Arc<dyn Source>,
+    /// When the last check of the host's files began. It is held for the length of a check.
+    files_checked: tokio::sync::Mutex<Option<Instant>>,
+    /// Only the daemon's resolver has one.
+    writer: Option<Writer>,
+}
+
+struct Writer {
+    path: Mutex<Option<PathBuf>>,
+    /// Held by the one task that writes after changes.
+    task: Arc<tokio::sync::Semaphore>,
+    /// Whether the last write failed. It is held for the length of a write.
+    has_failed: tokio::sync::Mutex<bool>,
+}
+
+/// A request's share in a lookup that is queued or under way.
+struct Joined {
+    began: Instant,
+    progress: watch::Receiver<()>,
+}
+
+impl Resolver {
+    /// A command's resolver. It starts from the daemon's state file, and writes nothing.
+    pub fn new(config: &Config) -> Arc<Self> {
+        let stored = state_file(config).map(|path| Stored::read(&path, false));
+        Arc::new(Self::with_source(config, stored.unwrap_or_default(), Arc::new(System)))
+    }
+
+    /// The daemon's resolver, which keeps the state file up to date.
+    pub fn persistent(config: &Config) -> Arc<Self> {
+        let path = state_file(config);
+        let stored = path.as_ref().map(|path| Stored::read(path, true)).unwrap_or_default();
+        let writer = Some(Writer {
+            path: path.into(),
+            task: Arc::new(tokio::sync::Semaphore::new(1)),
+            has_failed: false.into(),
+        });
+        Arc::new(Self { writer, ..Self::with_source(config, stored, Arc::new(System)) })
+    }
+
+    pub fn with_source(config: &Config, stored: Stored, source: Arc<dyn Source>) -> Self {
+        let state = State::new(config, stored).into();
+        Self { state, source, files_checked: None.into(), writer: None }
+    }
+
+    /// Takes on a reloaded configuration.
+    pub fn reconfigure(&self, config: &Config) {
+        self.state.lock().reconfigure(config);
+        if let Some(writer) = &self.writer
+            && std::mem::replace(&mut *writer.path.lock(), state_file(config)) != state_file(config)
+        {
+            self.state.lock().is_dirty = true;
+        }
+    }
+
+    pub fn set_api_server(&self, name: Option<&Name>) {
+        self.state.lock().internal.api_server = name.cloned();
+    }
+
+    /// Why `name` is presumed internal, if it is.
+    pub async fn presumption(&self, name: &Name) -> Option<Presumption> {
+        self.check_files(FRESH_FILES).await;
+        self.state.lock().presumption(name)
+    }
+
+    /// Learns whether `name` lies in one of the direct networks of `table`, even from a late answer.
+    pub fn learn(self: &Arc<Self>, name: &Name, table: &Arc<Table>) {
+        self.change(|state| state.judge(name, table));
+    }
+
+    /// Looks `name` up with the short wait, which is at most `timeouts.lookup`.
+    pub async fn lookup(self: &Arc<Self>, name: &Name) -> Lookup {
+        let mut joined = match self.join(name, false).await {
+            Ok(joined) => joined,
+            Err(known) => return known,
+        };
+        let (began, patience) = (joined.began, self.state.lock().short_wait(name));
+        let has_waited = began.elapsed() < patience;
+        let lookup = self.wait(name, &mut joined, began + patience, Entry::is_answered).await;
+        if has_waited && !lookup.is_answered() {
+            self.state.lock().note_miss(name, began);
+        }
+        lookup
+    }
+
+    /// Looks `name` up, and waits until its lookup is `patience` old.
+    pub async fn lookup_within(self: &Arc<Self>, name: &Name, patience: Duration) -> Lookup {
+        match self.join(name, false).await {
+            Ok(mut joined) => {
+                let deadline = joined.began + patience;
+                self.wait(name, &mut joined, deadline, Entry::is_answered).await
+            }
+            Err(known) => known,
+        }
+    }
+
+    /// Whether the lookup of `name` is queued or under way.
+    pub fn is_pending(&self, name: &Name) -> bool {
+        self.state.lock().get(name).is_some_and(|entry| entry.pending.is_some())
+    }
+
+    /// Follows a short wait that gave `lookup`, before `name` is sent upstream on the strength of
+    /// it. If the name is presumed internal, this waits as a dial would until IPv4 is known, and
+    /// IPv6 too if that `needs_ipv6`, or until `is_direct` holds for one of the addresses.
+    pub async fn confirm(
+        self: &Arc<Self>,
+        name: &Name,
+        lookup: Lookup,
+        needs_ipv6: bool,
+        is_direct: impl Fn(IpAddr) -> bool,
+    ) -> Result<Lookup, Unanswered> {
+        let (presumption, Timeouts { lookup: waited, dial, .. }) = self.change(|state| {
+            let presumption = state.presumption(name);
+            presumption.inspect(|_| state.keep(name));
+            (presumption, state.timeouts)
+        });
+        let Some(presumption) = presumption.filter(|_| !lookup.is_answered()) else {
+            return Ok(lookup);
+        };
+        let is_enough = |entry: &Entry| {
+            (entry.knows(Family::V4) && (!needs_ipv6 || entry.knows(Family::V6)))
+                || entry.addresses().any(&is_direct)
+        };
+        let deadline = Instant::now() + dial.saturating_sub(waited);
+        match self.join(name, false).await {
+            Ok(mut joined) => _ = self.wait(name, &mut joined, deadline, is_enough).await,
+            Err(known) if known.is_answered() => return Ok(known),
+            Err(_) => {}
+        }
+        match self.state.lock().get(name) {
+            Some(entry) if is_enough(entry) => Ok(entry.lookup()),
+            entry => {
+                let silence = entry.is_some_and(|entry| entry.pending.is_some()).then_some(dial);
+                Err(Unanswered { name: name.clone(), presumption, silence })
+            }
+        }
+    }
+
+    /// The addresses of `name`, the host of `hop`, to dial. There is at least one.
+    ///
+    /// The last good answer is used after `timeouts.lookup`. Without one it waits `timeouts.dial`.
+    pub async fn resolve(self: &Arc<Self>, name: &Name, hop: &Hop) -> Result<Vec<IpAddr>, Failure> {
+        let Timeouts { lookup: short, dial, .. } = self.state.lock().timeouts;
+        let deadline = Instant::now() + dial;
+        let mut joined = self.join(name, true).await;
+        let lookup = match &mut joined {
+            Ok(joined) => {
+                let early = deadline.min(joined.began + short);
+                self.wait(name, joined, early, Entry::is_answered).await;
+                self.wait(name, joined, deadline, Entry::has_addresses).await
+            }
+            Err(known) => known.clone(),
+        };
+        let (is_answered, addresses) = (lookup.is_answered(), lookup.into_addresses());
+        if !addresses.is_empty() {
+            self.change(|state| state.keep(name));
+            return Ok(addresses);
+        }
+        let dns = |why| Failure::new(hop.clone(), Phase::Lookup, Cause::Dns, why);
+        Err(match self.state.lock().get(name) {
+            _ if is_answered => dns("cannot be resolved: this host's DNS does not know the name"),
+            // What this process lacks is no fault of the hop's, and must not mark an upstream down.
+            Some(Entry { pending: Some(Pending { is_queued: true, .. }), .. }) => {
+                Failure::here(Cause::Limit, "too many lookups are under way (limits.lookups)")
+            }
+            Some(Entry { shortage: Some(why), .. }) => {
+                Failure::here(Cause::Limit, format_args!("cannot look {name} up: {why}"))
+            }
+            Some(Entry { pending: Some(_), .. }) => {
+                Failure::timeout(hop.clone(), Phase::Lookup, dial)
+            }
+            _ => dns("cannot be resolved: this host's DNS is not answering"),
+        })
+    }
+
+    /// The addresses of `name` that are known without asking DNS. It blocks to read `/etc/hosts`.
+    pub fn fallback(&self, name: &Name) -> Vec<IpAddr> {
+        let known = self.state.lock().files.clone();
+        let listed = loopback(name).unwrap_or_else(|| known.refreshed().addresses(name));
+        match self.state.lock().get(name) {
+            // What only the state file says may be long out of date.
+            Some(entry) if listed.is_empty() && entry.is_answered() => entry.addresses().collect(),
+            _ => listed,
+        }
+    }
+
+    /// Joins the lookup of `name` or queues a new one, unless the outcome is known without.
+    async fn join(self: &Arc<Self>, name: &Name, is_dial: bool) -> Result<Joined, Lookup> {
+        if let Some(addresses) = loopback(name) {
+            return Err(Lookup::Addresses(addresses));
+        }
+        let cached = |state: &State| {
+            let entry = state.get(name)?;
+            let is_fresh = entry.is_fresh(true)
+                || (!is_dial && entry.is_fresh(false) && !state.seems_internal(name));
+            is_fresh.then(|| entry.lookup())
+        };
+        if let Some(known) = cached(&self.state.lock()) {
+            return Err(known);
+        }
+        Box::pin(self.check_files(Duration::ZERO)).await;
+        self.change(|state| {
+            if let Some(known) = cached(state).or_else(|| state.listed(name)) {
+                return Err(known);
+            }
+            let is_urgent = is_dial || state.seems_internal(name);
+            let entry = state.entry(name);
+            let is_new = entry.pending.is_none();
+            if is_new {
+                entry.expire();
+            }
+            let pending = entry.pending.get_or_insert_with(|| Pending {
+                began: Instant::now(),
+                is_queued: true,
+                progress: watch::Sender::new(()),
+                urge: Arc::default(),
+                table: None,
+                is_missed: false,
+            });
+            let joined = Joined { began: pending.began, progress: pending.progress.subscribe() };
+            if is_urgent {
+                pending.urge.notify_one();
+            }
+            if is_new {
+                let (progress, urge) = (pending.progress.clone(), pending.urge.clone());
+                tokio::spawn(self.clone().run(name.clone(), progress, urge));
+            }
+            Ok(joined)
+        })
+    }
+
+    /// Waits until the entry of `name` `is_enough`, its lookup ends or `deadline` passes.
+    async fn wait(
+        &self,
+        name: &Name,
+        joined: &mut Joined,
+        deadline: Instant,
+        is_enough: impl Fn(&Entry) -> bool,
+    ) -> Lookup {
+        let is_over = || self.state.lock().get(name).is_none_or(&is_enough);
+        let progress = async { while !is_over() && joined.progress.changed().await.is_ok() {} };
+        _ = timeout_at(deadline, progress).await;
+        self.state.lock().get(name).map_or(Lookup::NoAnswer(Vec::new()), Entry::lookup)
+    }
+
+    /// One lookup, from the queue to its end. It leaves the queue once nobody waits for it, so the
+    /// queue is never longer than there are requests.
+    async fn run(self: Arc<Self>, name: Name, progress: watch::Sender<()>, urge: Arc<Notify>) {
+        let queue = self.state.lock().queue.clone();
+        let mut place = std::pin::pin!(queue.enter(&urge));
+        let _permit = loop {
+            tokio::select! {
+                biased;
+                permit = &mut place => break permit,
+                () = progress.closed() => {
+                    // Requests join under the lock, so none can come between these two steps.
+                    let mut state = self.state.lock();
+                    if progress.is_closed() {
+                        state.entry(&name).pending = None;
+                        return;
+                    }
+                }
+            }
+        };
+        let files = self.change(|state| {
+            state.entry(&name).pending.iter_mut().for_each(|pending| pending.is_queued = false);
+            state.files.clone()
+        });
+        let ask = async |family| {
+            let outcome = self.source.lookup(&name, family, &files).await;
+            self.change(|state| match outcome {
+                Ok(outcome) => state.record(&name, family, outcome),
+                Err(error) => state.entry(&name).shortage = Some(error.to_string()),
+            });
+        };
+        tokio::join!(ask(Family::V4), ask(Family::V6));
+        let mut state = self.state.lock();
+        let entry = state.entry(&name);
+        (entry.pending, entry.ended) = (None, Some(Instant::now()));
+    }
+
+    /// Brings the host's files to at most `max_age` old. Requests that come together share a check.
+    async fn check_files(&self, max_age: Duration) {
+        let asked = Instant::now();
+        let mut checked = self.files_checked.lock().await;
+        if checked.is_none_or(|checked| checked + max_age <= asked) {
+            let (began, known) = (Instant::now(), self.state.lock().files.clone());
+            let files = self.source.files(known).await;
+            let old = std::mem::replace(&mut self.state.lock().files, files);
+            *checked = Some(began);
+            // A long `/etc/hosts` takes a while even to free.
+            if let Some(old) = Arc::into_inner(old) {
+                spawn_blocking(|| drop(old));
+            }
+        }
+    }
+
+    /// Changes the state, and has the state file follow. With no change no timer runs.
+    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        if state.is_dirty
+            && let Some(writer) = &self.writer
+            && let Ok(turn) = writer.task.clone().try_acquire_owned()
+        {
+            let resolver = self.clone();
+            tokio::spawn(async move {
+                loop {
+                    sleep(SAVE_PAUSE + SAVE_PAUSE_PER_NAME * resolver.save().await).await;
+                    // The turn ends under the lock, so that no change is left without a writer.
+                    let state = resolver.state.lock();
+                    if !state.is_dirty {
+                        return drop(turn);
+                    }
+                }
+            });
+        }
+        result
+    }
+
+    /// Writes what the state file lacks, as a hand-over or a stop needs, and counts its names.
+    pub async fn save(self: &Arc<Self>) -> u32 {
+        let Some(writer) = &self.writer else { return 0 };
+        let mut has_failed = writer.has_failed.lock().await;
+        let is_dirty = std::mem::take(&mut self.state.lock().is_dirty);
+        let Some(path) = writer.path.lock().clone().filter(|_| is_dirty) else { return 0 };
+        let (resolver, file) = (self.clone(), path.clone());
+        let written = spawn_blocking(move || {
+            let stored = resolver.stored();
+            stored.write(&file).map(|()| stored.names.len() as u32)
+        });
+        let written = written.await.unwrap_or_else(|error| Err(error.into()));
+        if let (false, Err(why)) = (std::mem::replace(&mut *has_failed, written.is_err()), &written)
+        {
+            tracing::warn!("DNS answers cannot be stored in {}: {why}", path.display());
+        }
+        written.unwrap_or(0)
+    }
+
+    pub fn stored(&self) -> Stored {
+        self.state.lock().to_stored()
+    }
+}
+
+fn loopback(name: &Name) -> Option<Vec<IpAddr>> {
+    name.is_localhost().then(|| vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()])
+}
+
+fn state_file(config: &Config) -> Option<PathBuf> {
+    config.state_dir.as_ref().map(|directory| directory.join(FILE_NAME))
+}
