@@ -49,14 +49,7 @@ upgraded() {
 
 # A failure stops the removal, which would leave services with a dead port.
 removing() {
-    # `--undo` leaves an edited file alone, but these would go on naming that port.
-    firsthop setup --undo --dry-run 2>&1 >/dev/null |
-        sed -n 's,^warning: \(/etc/\(firsthop/services\|profile\.d\)/[^ ]*\) has been edited.*,\1,p' |
-        while read -r file; do
-            mv "$file" "$file.saved"
-            echo "warning: $file was edited, and is now $file.saved" >&2
-        done
-    firsthop setup --undo --restart
+    firsthop setup --undo --restart --move-edited
     if has_systemd; then
         systemctl --quiet disable --now firsthop.socket firsthop.service firsthop-discover.service || true
     fi

@@ -2,6 +2,7 @@
 
 mod check;
 mod discover;
+mod doctor;
 mod env;
 mod exec;
 pub mod explain;
@@ -9,6 +10,7 @@ mod generate;
 mod health;
 mod locate;
 mod run;
+mod setup;
 mod status;
 mod trust;
 
@@ -17,10 +19,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory as _, Parser, Subcommand};
 
-use crate::command::Error;
-pub use crate::command::{Sources, block_on, json_line, print, warn};
+use crate::command::{Error, Sources};
 use crate::config::{Environment, Flags};
-use crate::{doctor, setup, sys, telemetry};
+use crate::{sys, telemetry};
 
 /// A node-local forwarding proxy that keeps cluster traffic away from the corporate proxy
 #[derive(Parser)]

@@ -5,23 +5,22 @@ use std::time::{Duration, Instant};
 
 use http::header::{HOST, USER_AGENT};
 use http::{HeaderMap, Request, Response, StatusCode, Uri};
-use hyper_util::rt::TokioIo;
 use tokio::time::timeout;
 
 use super::certificate::Chain;
 use super::finding::excerpt;
 use crate::config::Traffic;
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::gateway::{Gateway, Question, Requester};
-use crate::net::Stream;
+use crate::gateway::{Destination, Gateway, Requester};
+use crate::net;
+use crate::net::http::client;
 use crate::target::{UrlParts, without_secrets};
 use crate::telemetry::Trail;
-use crate::upstream;
 
 #[derive(Default)]
 pub struct Attempt {
     pub trail: Trail,
-    /// A plain request has no step of its own for this.
+    /// How long the tunnel took to open. A plain request has no such step.
     pub connected: Option<Duration>,
     pub chain: Option<(Chain, Duration)>,
     pub reply: Option<(Reply, Duration)>,
@@ -35,33 +34,34 @@ pub struct Reply {
 }
 
 impl Attempt {
-    pub async fn make(question: &Question, gateway: &Gateway) -> Self {
+    pub async fn make(destination: &Destination, gateway: &Gateway) -> Self {
         let mut attempt = Self::default();
-        attempt.failure = attempt.steps(question, gateway).await.err();
+        attempt.failure = attempt.steps(destination, gateway).await.err();
         attempt
     }
 
-    async fn steps(&mut self, question: &Question, gateway: &Gateway) -> Result<(), Failure> {
-        let (target, limits) = (&question.target, gateway.config.timeouts);
+    async fn steps(&mut self, destination: &Destination, gateway: &Gateway) -> Result<(), Failure> {
+        let (target, limits) = (&destination.target, gateway.config.timeouts);
         let hop = Hop::Origin(target.clone());
         let mut start = Instant::now();
         let mut lap = || std::mem::replace(&mut start, Instant::now()).elapsed();
-        if question.traffic == Traffic::Requests {
-            let (head, _) = request(question, true)?.into_parts();
-            let request = upstream::Request::bodiless(target.clone(), false, head);
+        if destination.traffic == Traffic::Requests {
+            let (head, _) = request(destination, true)?.into_parts();
+            let request = net::http::Request::bodiless(target.clone(), false, head);
             let answer = gateway.send(&request, Requester::LOCAL, &mut self.trail).await?;
             self.reply = Some((answer.response.into(), lap()));
             return Ok(());
         }
         let stream = gateway.open(target, Requester::LOCAL, &mut self.trail).await?;
         self.connected = Some(lap());
-        if !speaks_tls(question) {
+        if !speaks_tls(destination) {
             return Ok(());
         }
         let (chain, stream) = Chain::fetch(stream, &target.host, &hop, limits.tls).await?;
         self.chain = Some((chain, lap()));
-        if question.url.is_some() {
-            let reply = timeout(limits.response, exchange(stream, request(question, false)?)).await;
+        if destination.url.is_some() {
+            let reply =
+                timeout(limits.response, client::send(stream, request(destination, false)?)).await;
             let reply =
                 reply.map_err(|_| Failure::timeout(hop.clone(), Phase::Answer, limits.response))?;
             let garbled = |why| {
@@ -72,18 +72,17 @@ impl Attempt {
                     format_args!("gave no HTTP answer: {why}"),
                 )
             };
-            self.reply = Some((reply.map_err(garbled)?, lap()));
+            self.reply = Some((reply.map_err(garbled)?.into(), lap()));
         }
         Ok(())
     }
 
-    /// `directly`, or `through` and the upstream.
     pub fn way(&self) -> String {
-        self.trail.upstream.as_ref().map_or("directly".into(), |it| format!("through {it}"))
+        way(&self.trail)
     }
 
     /// The answer, unless a proxy made it up.
-    pub fn origins_reply(&self) -> Option<&Reply> {
+    pub fn reply_of_origin(&self) -> Option<&Reply> {
         let reply = self.reply.as_ref().map(|(reply, _)| reply);
         reply.filter(|reply| self.trail.upstream.is_none() || !reply.is_proxys_error())
     }
@@ -137,15 +136,20 @@ impl fmt::Display for Reply {
     }
 }
 
-fn speaks_tls(question: &Question) -> bool {
-    match &question.url {
-        Some(url) => matches!(UrlParts::of(url).scheme, Some("https" | "wss")),
-        None => question.target.port == 443,
+/// The word `directly`, or `through` and the upstream that was used.
+pub fn way(trail: &Trail) -> String {
+    trail.upstream.as_ref().map_or("directly".into(), |it| format!("through {it}"))
+}
+
+fn speaks_tls(destination: &Destination) -> bool {
+    match &destination.url {
+        Some(url) => UrlParts::of(url).is(&["https", "wss"]),
+        None => destination.target.port == 443,
     }
 }
 
-fn request(question: &Question, is_absolute: bool) -> Result<Request<String>, Failure> {
-    let Question { target, url, .. } = question;
+fn request(destination: &Destination, is_absolute: bool) -> Result<Request<String>, Failure> {
+    let Destination { target, url, .. } = destination;
     let path = url.as_deref().map(|url| UrlParts::of(url).rest).filter(|path| !path.is_empty());
     let is_usual_port = target.port == if is_absolute { 80 } else { 443 };
     let host = if is_usual_port { target.host.to_string() } else { target.to_string() };
@@ -157,11 +161,4 @@ fn request(question: &Question, is_absolute: bool) -> Result<Request<String>, Fa
     let unfit =
         |why| Failure::here(Cause::Malformed, format_args!("the URL cannot be sent: {why}"));
     uri.build().and_then(request).map_err(unfit)
-}
-
-async fn exchange(stream: Stream, request: Request<String>) -> hyper::Result<Reply> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    sender.send_request(request).await.map(Reply::from)
 }

@@ -2,25 +2,24 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use rustls::RootCertStore;
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, RootCertStore};
-use tokio::time::timeout;
-use tokio_rustls::{TlsConnector, TlsStream};
 use x509_parser::extensions::GeneralName;
 use x509_parser::parse_x509_certificate;
 
-use super::finding::{excerpt, listed};
+use super::finding::excerpt;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::Stream;
-use crate::net::tls::{self, Connector, KeyHolder, PROVIDER, Trust};
+use crate::net::tls::{self, Connector, PROVIDER, Trust};
 use crate::target::Host;
+use crate::text::listed;
 
+/// How long before its end a certificate is warned of.
 const NOTICE_SECONDS: i64 = 14 * 24 * 3600;
 
 pub struct Chain {
@@ -49,22 +48,13 @@ impl Chain {
         hop: &Hop,
         limit: Duration,
     ) -> Result<(Self, Stream), Failure> {
-        let failure = |why: &str| Failure::new(hop.clone(), Phase::Tls, Cause::Tls, why);
-        let name = server_name(host).ok_or_else(|| failure("has a name that TLS cannot check"))?;
-        let config = ClientConfig::builder_with_provider(PROVIDER.clone())
-            .with_safe_default_protocol_versions()
-            .map_err(|why| Failure::here(Cause::Tls, why))?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(KeyHolder { pin: None }))
-            .with_no_client_auth();
-        let handshake = Box::pin(TlsConnector::from(Arc::new(config)).connect(name, stream));
-        let stream = timeout(limit, handshake)
-            .await
-            .map_err(|_| Failure::timeout(hop.clone(), Phase::Tls, limit))?
-            .map_err(|error| Connector::failure(hop, Phase::Tls, &error))?;
-        let chain = stream.get_ref().1.peer_certificates().and_then(Self::parse);
-        let chain = chain.ok_or_else(|| failure("has a certificate that cannot be read"))?;
-        Ok((chain, TlsStream::from(stream).into()))
+        let connector = Connector::new(Trust::Any, None);
+        let connector = connector.map_err(|why| Failure::here(Cause::Tls, why))?;
+        let stream = connector.connect(stream, host, hop, limit).await?;
+        let chain = stream.tls().and_then(|tls| tls.peer_certificates()).and_then(Self::parse);
+        let unreadable = "has a certificate that cannot be read";
+        let unreadable = || Failure::new(hop.clone(), Phase::Tls, Cause::Tls, unreadable);
+        Ok((chain.ok_or_else(unreadable)?, stream))
     }
 
     fn parse(certificates: &[CertificateDer<'static>]) -> Option<Self> {
@@ -129,7 +119,7 @@ impl Chain {
         tls::fingerprint(&self.leaf)
     }
 
-    /// Continues "the certificate ...".
+    /// Words that complete "the certificate ...".
     pub fn describe(&self, flaw: Flaw, host: &Host) -> String {
         match flaw {
             Flaw::Expired => format!("expired at {}", self.not_after),
@@ -141,7 +131,7 @@ impl Chain {
     }
 }
 
-/// Continues "the certificate ...".
+/// The text completes "the certificate ...".
 impl fmt::Display for Chain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "is from \"{}\" and expires on {}", self.authority, self.not_after.strftime("%F"))

@@ -10,7 +10,7 @@ pub struct Finding {
     pub id: Check,
     pub severity: Severity,
     pub message: String,
-    /// Empty only when there is nothing to do.
+    /// This is empty only when there is nothing to do.
     pub fix: String,
 }
 
@@ -42,6 +42,7 @@ macro_rules! checks {
     };
 }
 
+// Scripts match on these ids, so none may change. `docs/reference.md` lists them in this order.
 checks! {
     UpstreamSettings = "upstream.settings",
     UpstreamPac = "upstream.pac",
@@ -114,7 +115,7 @@ impl Serialize for Check {
     }
 }
 
-/// Certificates, headers and files are quoted, and none of them may drive a terminal.
+/// Escapes what could drive a terminal, since findings quote certificates, headers and files.
 pub fn printable(text: impl Display) -> String {
     let mut out = String::new();
     for c in text.to_string().chars() {
@@ -129,21 +130,10 @@ pub fn printable(text: impl Display) -> String {
 
 /// The start of a peer's text.
 pub fn excerpt(text: &str) -> String {
-    const LONGEST: usize = 120;
-    match text.char_indices().nth(LONGEST) {
+    const MAX_CHARS: usize = 120;
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
-    }
-}
-
-/// The first few of `items`, and how many more there are.
-pub fn listed(items: impl IntoIterator<Item: Display>) -> String {
-    const MOST: usize = 10;
-    let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(MOST).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
@@ -157,7 +147,8 @@ mod tests {
 
     #[test]
     fn the_manual_has_a_row_for_each_id_and_for_no_other() {
-        let rows = include_str!("../../docs/doctor.md").lines();
+        let mut sections = include_str!("../../docs/reference.md").split("\n## ");
+        let rows = sections.find(|section| section.starts_with("Findings")).unwrap().lines();
         let ids = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
         let documented: Vec<_> = ids.filter(|id| id.contains('.')).collect();
         assert_eq!(documented, Check::ALL.iter().map(|check| check.id()).collect::<Vec<_>>());

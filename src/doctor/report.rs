@@ -1,23 +1,23 @@
-//! Runs examinations side by side within one deadline, and prints what they found in a fixed order.
+//! Runs checks side by side within one deadline, and gives their findings in a fixed order.
 
 use std::cell::RefCell;
-use std::fmt::{Display, Write as _};
-use std::io::{self, Write as _};
+use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anstyle::{AnsiColor, Style};
-use serde::Serialize;
 use tokio::time::{Instant, timeout_at};
 
-use super::finding::{Check, Finding, Severity, printable};
+use super::finding::{Check, Finding, printable};
 
-/// Leaves room for starting and printing within the 15 s that the manual promises.
+/// This leaves room for starting and printing within the 15 s that the manual promises.
 const TIMEOUT: Duration = Duration::from_secs(13);
+/// The limit for any one step, such as a lookup or a handshake. It lets a step hang in each of the
+/// two rounds, and still leaves time to report on it.
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// In the order of the output.
+/// Findings are given in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum Topic {
     Upstreams,
     Services,
     Cluster,
@@ -25,44 +25,41 @@ pub enum Part {
     Targets,
 }
 
-pub struct Report {
+pub struct Report<'a> {
+    announce: &'a dyn Fn(&str),
     deadline: Instant,
-    sections: RefCell<Vec<(Part, Notes)>>,
+    sections: RefCell<Vec<(Topic, Section)>>,
 }
 
-/// One examination's findings. They outlast it, so that a hang loses none of the earlier ones.
+/// The findings of one check. The report shares them, so that a check which hangs loses none of
+/// those that it has made so far.
 #[derive(Clone, Default)]
-pub struct Notes(Rc<RefCell<Vec<Finding>>>);
+pub struct Section(Rc<RefCell<Vec<Finding>>>);
 
-#[derive(Serialize)]
-pub struct Findings {
-    findings: Vec<Finding>,
-}
-
-impl Report {
-    pub fn begin() -> Self {
-        Self { deadline: Instant::now() + TIMEOUT, sections: RefCell::default() }
+impl<'a> Report<'a> {
+    pub fn begin(announce: &'a dyn Fn(&str)) -> Self {
+        Self { announce, deadline: Instant::now() + TIMEOUT, sections: RefCell::default() }
     }
 
-    /// For what is known without waiting.
-    pub fn notes(&self, part: Part) -> Notes {
-        let notes = Notes::default();
-        self.sections.borrow_mut().push((part, notes.clone()));
-        notes
+    /// Opens a section, for findings that take no waiting.
+    pub fn section(&self, topic: Topic) -> Section {
+        let section = Section::default();
+        self.sections.borrow_mut().push((topic, section.clone()));
+        section
     }
 
-    /// Announces `work` on standard error, and gives its result unless the deadline came first.
+    /// Runs `work` with a section of its own, and gives its result unless the deadline came first.
     pub async fn examine<T>(
         &self,
-        part: Part,
+        topic: Topic,
         subject: impl Display,
-        work: impl AsyncFnOnce(&Notes) -> T,
+        work: impl AsyncFnOnce(&Section) -> T,
     ) -> Option<T> {
-        _ = writeln!(io::stderr(), "checking {}", printable(&subject));
-        let notes = self.notes(part);
-        let result = timeout_at(self.deadline, work(&notes)).await.ok();
+        (self.announce)(&printable(&subject));
+        let section = self.section(topic);
+        let result = timeout_at(self.deadline, work(&section)).await.ok();
         if result.is_none() {
-            notes.add(Check::Deadline.error(
+            section.add(Check::Deadline.error(
                 format_args!("the check of {subject} was cut short, {TIMEOUT:?} after the start"),
                 "mend what timed out before it, and run doctor again",
             ));
@@ -70,52 +67,19 @@ impl Report {
         result
     }
 
-    pub fn finish(self) -> Findings {
+    pub fn finish(self) -> Vec<Finding> {
         let mut sections = self.sections.into_inner();
-        sections.sort_by_key(|(part, _)| *part);
-        Findings { findings: sections.iter().flat_map(|(_, notes)| notes.0.take()).collect() }
+        sections.sort_by_key(|(topic, _)| *topic);
+        sections.iter().flat_map(|(_, section)| section.0.take()).collect()
     }
 }
 
-impl Notes {
+impl Section {
     pub fn add(&self, finding: Finding) {
         self.0.borrow_mut().push(finding);
     }
 
     pub fn extend(&self, findings: impl IntoIterator<Item = Finding>) {
         findings.into_iter().for_each(|finding| self.add(finding));
-    }
-}
-
-impl Findings {
-    pub fn count(&self, severity: Severity) -> usize {
-        self.findings.iter().filter(|finding| finding.severity == severity).count()
-    }
-
-    /// One line for each finding and one for its fix, with ANSI styles.
-    pub fn styled(&self) -> String {
-        let (bold, dim) = (Style::new().bold(), Style::new().dimmed());
-        let width = self.findings.iter().map(|it| it.id.id().len()).max().unwrap_or(0);
-        let mut text = String::new();
-        for Finding { id, severity, message, fix } in &self.findings {
-            let (word, style) = match severity {
-                Severity::Ok => ("ok", AnsiColor::Green.on_default()),
-                Severity::Warning => ("warning", AnsiColor::Yellow.on_default().bold()),
-                Severity::Error => ("error", AnsiColor::Red.on_default().bold()),
-            };
-            _ = writeln!(text, "{style}{word:7}{style:#} {dim}{:width$}{dim:#} {message}", id.id());
-            if !fix.is_empty() {
-                let label = if *severity == Severity::Ok { "note:" } else { "fix:" };
-                _ = writeln!(text, "{:7} {bold}{label:>width$}{bold:#} {fix}", "");
-            }
-        }
-        let counted = |severity, noun| match self.count(severity) {
-            0 => format!("no {noun}s"),
-            1 => format!("1 {noun}"),
-            count => format!("{count} {noun}s"),
-        };
-        let [errors, warnings] =
-            [counted(Severity::Error, "error"), counted(Severity::Warning, "warning")];
-        format!("{text}\n{bold}{errors}, {warnings}{bold:#}\n")
     }
 }

@@ -8,10 +8,11 @@ use ipnet::IpNet;
 use crate::route::{Hosts, Pattern};
 use crate::target::{Host, Name, split_scheme};
 
+/// A `NO_PROXY` list.
 #[derive(Default)]
 pub struct NoProxy {
     matches_all: bool,
-    /// Aggregated, so that two halves cover the whole.
+    /// These are aggregated, so that two listed halves cover the whole network.
     networks: Vec<IpNet>,
     addresses: Vec<(IpAddr, Port)>,
     domains: Vec<Domain>,
@@ -19,11 +20,11 @@ pub struct NoProxy {
     pub dead: Vec<String>,
 }
 
-/// Compared as text. Empty matches every port.
+/// Go compares ports as text, and an empty one matches every port.
 type Port = String;
 
 struct Domain {
-    /// Starts with a dot.
+    /// The domain, with a dot before it.
     suffix: String,
     matches_itself: bool,
     port: Port,
@@ -72,7 +73,8 @@ impl NoProxy {
         }
     }
 
-    /// Whether all of `pattern` goes direct or, of a domain, the name or all that is below it.
+    /// Whether all of `pattern` goes direct. For a domain it is enough that the name itself does,
+    /// or that everything below it does.
     pub fn includes(&self, Pattern { hosts, port }: &Pattern) -> bool {
         let named = |name: &Name| self.covers(&Host::Name(name.clone()), *port);
         let below = |name: &Name| format!("any.{name}").parse().is_ok_and(|it| named(&it));
@@ -94,7 +96,7 @@ impl NoProxy {
 }
 
 impl Domain {
-    /// `None` if it can match no host.
+    /// Gives `None` for an entry that can match no host.
     fn parse(host: &str, port: &str) -> Option<Self> {
         let below = host.strip_prefix("*.").or_else(|| host.strip_prefix('.'));
         let typed = Some(below.unwrap_or(host)).filter(|name| !name.ends_with('.'))?;
@@ -112,7 +114,7 @@ impl Domain {
     }
 }
 
-/// As `net.SplitHostPort`.
+/// Does what Go's `net.SplitHostPort` does.
 fn split_host_port(text: &str) -> Option<(&str, &str)> {
     let (host, port) = text.rsplit_once(':')?;
     let host = match host.strip_prefix('[') {
@@ -122,7 +124,7 @@ fn split_host_port(text: &str) -> Option<(&str, &str)> {
     (!host.contains(['[', ']']) && !port.contains(['[', ']'])).then_some((host, port))
 }
 
-/// As `net.ParseCIDR`.
+/// Does what Go's `net.ParseCIDR` does.
 fn network(text: &str) -> Option<IpNet> {
     let (address, length) = text.split_once('/')?;
     let address: IpAddr = address.parse().ok()?;

@@ -1,14 +1,37 @@
-//! What this machine's files say. Discovery, doctor and setup all read the node through this layer.
+//! What this machine's files say. Discovery, doctor and setup all read the node through this layer,
+//! and nothing in it writes.
 
-pub mod distribution;
-pub mod facts;
+// Reading files, and the languages in which they are written.
 pub mod files;
 mod flags;
-pub mod go_proxy;
+pub mod service;
+mod shell;
+pub mod variables;
+
+// Kubernetes distributions, and what their files say of the cluster.
+pub mod distribution;
+pub mod facts;
+pub mod helm;
 pub mod kubeadm;
 pub mod kubeconfig;
 mod kubelet;
 pub mod rancher;
 pub mod reading;
-pub mod service;
+pub mod registries;
 pub mod static_pod;
+
+// Who has which proxy variables, and what they mean.
+pub mod docker;
+pub mod go_proxy;
+pub mod inventory;
+pub mod known_services;
+pub mod login;
+pub mod overruled;
+pub mod program;
+pub mod proxy_variables;
+
+// The rest of the host, and what setup has added to it.
+pub mod network;
+pub mod paths;
+pub mod tool;
+pub mod trust_store;

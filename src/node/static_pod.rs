@@ -5,10 +5,13 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::files::Files;
+use super::proxy_variables::ProxyVariables;
+use super::variables::Variable;
 
 pub const API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 pub const CONTROLLER_MANAGER: &str = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
-pub const SCHEDULER: &str = "/etc/kubernetes/manifests/kube-scheduler.yaml";
+const SCHEDULER: &str = "/etc/kubernetes/manifests/kube-scheduler.yaml";
+pub const CONTROL_PLANE: [&str; 3] = [API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -27,18 +30,25 @@ struct Spec {
 pub struct Container {
     command: Vec<String>,
     args: Vec<String>,
-    pub env: Vec<Assignment>,
+    env: Vec<Assignment>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Assignment {
-    pub name: String,
-    pub value: String,
+struct Assignment {
+    name: String,
+    value: String,
 }
 
 pub fn containers(files: &mut Files, manifest: &Path) -> Vec<Container> {
     files.yaml::<Pod>(manifest).unwrap_or_default().spec.containers
+}
+
+/// The proxy variables of a pod. kubeadm copies them from the shell that ran it.
+pub fn proxy_variables(files: &mut Files, manifest: &Path) -> ProxyVariables {
+    let assignments = containers(files, manifest).into_iter().flat_map(|container| container.env);
+    let variables = assignments.map(|it| (it.name, Variable::new(it.value, manifest)));
+    ProxyVariables::new(manifest.display(), variables)
 }
 
 impl Container {

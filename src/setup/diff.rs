@@ -12,9 +12,10 @@ pub fn unified(change: &Change) -> String {
     let [from, to] = [from, to].map(Option::unwrap_or_default);
     let header = format!("--- {}\n+++ {}\n", name(&change.from), name(&change.to));
     if from == to {
-        return header + "(the difference is not shown)\n";
+        return header + "(the difference is not shown)";
     }
-    header + &TextDiff::from_lines(&from, &to).unified_diff().context_radius(0).to_string()
+    let hunks = TextDiff::from_lines(&from, &to).unified_diff().context_radius(0).to_string();
+    header + hunks.strip_suffix('\n').unwrap_or(&hunks)
 }
 
 pub fn summary(change: &Change) -> String {
@@ -23,7 +24,7 @@ pub fn summary(change: &Change) -> String {
         (_, None) => "removed",
         _ => "changed",
     };
-    format!("{verb} {}\n", change.path.display())
+    format!("{verb} {}", change.path.display())
 }
 
 fn text(entry: &Entry) -> String {

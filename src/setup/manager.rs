@@ -1,39 +1,23 @@
-//! The running service manager.
+//! Asks the running service manager about services, and has it start and stop them.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::MetadataExt as _;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::time::UNIX_EPOCH;
 
-use super::tree::Tree;
 use crate::node::service::Manager;
-
-/// Running services by name, each with a token that changes when it is started again.
-pub type Instances = BTreeMap<String, String>;
+use crate::node::tool::run;
 
 #[derive(Clone, Copy)]
-pub struct Running(pub Manager);
+pub struct RunningManager(pub Manager);
 
-/// The manager that the node's files are for.
-pub fn installed(tree: &Tree) -> Manager {
-    let files = &mut tree.files();
-    let has_systemd = ["/usr/lib", "/lib"].map(|lib| format!("{lib}/systemd/systemd"));
-    let has_openrc = ["/sbin/openrc-run", "/usr/sbin/openrc-run"].iter().any(|it| files.exists(it))
-        || !Manager::OpenRc.services(files, |_| true).is_empty();
-    match has_openrc && !has_systemd.iter().any(|path| files.exists(path)) {
-        true => Manager::OpenRc,
-        false => Manager::Systemd,
-    }
-}
-
-impl Running {
+impl RunningManager {
     pub fn find() -> Option<Self> {
         let signs =
             [("/run/systemd/system", Manager::Systemd), ("/run/openrc/softlevel", Manager::OpenRc)];
         signs.into_iter().find(|(sign, _)| Path::new(sign).exists()).map(|(_, it)| Self(it))
     }
 
+    /// If the service runs, a token that changes whenever it is started again.
     pub fn instance(self, name: &str) -> Option<String> {
         match self.0 {
             Manager::Systemd => {
@@ -46,12 +30,13 @@ impl Running {
             }
             Manager::OpenRc => {
                 let link = Path::new("/run/openrc/started").join(name).symlink_metadata().ok()?;
-                Some(format!("{}.{:09}", link.mtime(), link.mtime_nsec()))
+                let started = link.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
+                Some(format!("{}.{:09}", started.as_secs(), started.subsec_nanos()))
             }
         }
     }
 
-    /// Makes it read its files again.
+    /// Makes the manager read its files again.
     pub fn reread(self) -> io::Result<()> {
         match self.0 {
             Manager::Systemd => run(&["systemctl", "daemon-reload"]).map(drop),
@@ -93,20 +78,5 @@ pub fn command(manager: Manager, verb: &str, names: &[&str]) -> String {
             let each = names.iter().map(|name| format!("rc-service {name} {verb}"));
             each.collect::<Vec<_>>().join("; ")
         }
-    }
-}
-
-/// Runs a command that has to succeed, and gives what it printed.
-pub fn run(words: &[&str]) -> io::Result<String> {
-    let mut command = Command::new(words[0]);
-    // Ours may hold the corporate password, which a service must not inherit.
-    command.args(&words[1..]).env_clear().stdin(Stdio::null());
-    command.env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
-    let failed = |why: &str| io::Error::other(format!("`{}` failed: {why}", words.join(" ")));
-    let output = command.output().map_err(|why| failed(&why.to_string()))?;
-    match String::from_utf8_lossy(&output.stderr).trim() {
-        _ if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into()),
-        "" => Err(failed(&output.status.to_string())),
-        said => Err(failed(said)),
     }
 }

@@ -4,21 +4,24 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::output::Output;
 use super::record::{Record, Stage, Written};
 use super::tree::{Change, Entry, Tree};
 
 /// The first line of a file that is setup's alone.
-pub const HEADING: &str = "# Written by `firsthop setup`; `firsthop setup --undo` removes it.\n";
+const HEADING: &str = "# Written by `firsthop setup`; `firsthop setup --undo` removes it.\n";
 
 pub struct Plan<'a> {
     pub tree: &'a Tree,
-    /// As it will be once the changes are made.
+    pub output: Output<'a>,
+    /// The record as it will be once the changes are made.
     pub record: Record,
     pub changes: Vec<(Stage, Change)>,
     /// Files that setup would change, had the user not edited them.
     pub left_alone: Vec<PathBuf>,
 }
 
+/// What setup wants at a path.
 pub enum Content {
     /// A file that is setup's until the user edits it.
     Own(Entry),
@@ -38,14 +41,15 @@ pub enum Outcome {
 }
 
 impl Content {
+    /// A file of setup's own that everybody may read.
     pub fn text(text: &str) -> Self {
         Self::Own(Entry::file(format!("{HEADING}{text}"), 0o644))
     }
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(tree: &'a Tree, record: Record) -> Self {
-        Self { tree, record, changes: Vec::new(), left_alone: Vec::new() }
+    pub fn new(tree: &'a Tree, record: Record, output: Output<'a>) -> Self {
+        Self { tree, output, record, changes: Vec::new(), left_alone: Vec::new() }
     }
 
     /// Whether an earlier `setup` wrote the file at `path`.
@@ -53,6 +57,7 @@ impl<'a> Plan<'a> {
         self.tree.resolve(path.as_ref()).is_ok_and(|path| self.record.files.contains_key(&path))
     }
 
+    /// Plans whatever change gives `path` this content, and records how to take it back.
     pub fn want(
         &mut self,
         stage: Stage,
@@ -106,7 +111,7 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    pub fn of(&self, wanted: Stage) -> impl Iterator<Item = &Change> {
+    pub fn changes_of(&self, wanted: Stage) -> impl Iterator<Item = &Change> {
         self.changes.iter().filter(move |(stage, _)| *stage == wanted).map(|(_, change)| change)
     }
 }

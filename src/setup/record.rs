@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::manager::Instances;
 use super::tree::{Change, Entry, Tree};
 
 /// Only root may read it: it holds files as they were before.
@@ -21,11 +20,11 @@ pub struct Record {
     pub directories: BTreeSet<PathBuf>,
     /// Whether firsthop ran before the first `setup`.
     pub was_running: bool,
-    /// The services that have been pointed at firsthop, each with the instance that was running
-    /// then, and so does not use it.
+    /// The services that have been pointed at firsthop. Beside each is the instance that was running
+    /// at that time, which therefore does not use firsthop.
     pub services: BTreeMap<String, Option<String>>,
-    /// The instances that were running when their variables last changed.
-    pub outdated: Instances,
+    /// For each service, the instance that was running when its variables last changed.
+    pub outdated: BTreeMap<String, String>,
     /// Every entry that the node's `NO_PROXY` lists have held.
     pub carried: BTreeSet<String>,
 }
@@ -38,22 +37,24 @@ pub struct Choices {
     pub transparent: Option<Redirection>,
 }
 
-/// Empty lists stand for the defaults.
+/// What `--transparent` redirects. An empty list stands for the default.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Redirection {
     pub ports: Vec<u16>,
     pub interfaces: Vec<String>,
 }
 
+/// A file that setup has written, and what was there before.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Written {
     pub stage: Stage,
     pub original: Option<Entry>,
-    /// Of every version that setup has meant to write: a crash may have left any of them.
+    /// There is one for every version that setup has meant to write, as a crash may have left any.
     pub fingerprints: BTreeSet<String>,
 }
 
-/// firsthop has to work before anything is pointed at it, and for as long as anything is.
+/// Changes are made in this order and undone in reverse, because firsthop has to work before
+/// anything is pointed at it, and for as long as anything is.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
@@ -75,12 +76,12 @@ impl Record {
             directories: BTreeSet::new(),
             was_running,
             services: BTreeMap::new(),
-            outdated: Instances::new(),
+            outdated: BTreeMap::new(),
             carried: BTreeSet::new(),
         }
     }
 
-    /// `None` on a node that is not set up.
+    /// Gives `None` on a node that is not set up.
     pub fn load(tree: &Tree) -> io::Result<Option<Self>> {
         let Some(Entry::File { bytes, .. }) = tree.read(&Self::path(tree)?)? else {
             return Ok(None);
@@ -114,6 +115,7 @@ impl Record {
 }
 
 impl Written {
+    /// Whether `entry` is as setup wrote it, and so has not been edited.
     pub fn is_intact(&self, entry: &Entry) -> bool {
         self.fingerprints.contains(&entry.fingerprint())
     }

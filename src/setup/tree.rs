@@ -1,9 +1,8 @@
 //! The node's files: what is at a path, and changes that can be taken back.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -14,7 +13,7 @@ use crate::config::{self, CREDENTIAL_STORE};
 use crate::node::files::Files;
 use crate::sys;
 
-/// Takes and gives paths as the node sees them.
+/// Writes the files that [`Files`] only reads. It takes and gives paths as the node sees them.
 pub struct Tree {
     root: PathBuf,
 }
@@ -27,13 +26,13 @@ pub enum Entry {
         #[serde(with = "as_base64")]
         bytes: Vec<u8>,
         mode: u32,
-        /// User and group. `None` is whoever writes it.
+        /// The user and the group. With `None` the file belongs to whoever writes it.
         owner: Option<(u32, u32)>,
     },
     Link(PathBuf),
 }
 
-/// `None` is nothing at that path.
+/// On either side, `None` means that nothing is at the path.
 #[derive(Clone)]
 pub struct Change {
     pub path: PathBuf,
@@ -87,7 +86,7 @@ impl Tree {
     pub fn read(&self, path: &Path) -> io::Result<Option<Entry>> {
         let real = self.real(path);
         let entry = fs::symlink_metadata(&real).and_then(|found| {
-            let (mode, owner) = (found.mode() & 0o7777, Some((found.uid(), found.gid())));
+            let (mode, owner) = (sys::file::mode(&found), Some(sys::file::owner(&found)));
             match found.file_type() {
                 kind if kind.is_symlink() => fs::read_link(&real).map(Entry::Link),
                 kind if kind.is_file() => Ok(Entry::File { bytes: fs::read(&real)?, mode, owner }),
@@ -111,10 +110,10 @@ impl Tree {
         };
         let write = || match entry {
             None => remove(),
-            Some(Entry::Link(target)) => remove().and_then(|()| symlink(target, &real)),
+            Some(Entry::Link(target)) => remove().and_then(|()| sys::file::symlink(target, &real)),
             Some(Entry::File { bytes, mode, owner }) => {
                 sys::file::write_atomic(&real, bytes, *mode)?;
-                owner.map_or(Ok(()), |(user, group)| chown(&real, Some(user), Some(group)))
+                owner.map_or(Ok(()), |owner| sys::file::set_owner(&real, owner))
             }
         };
         write().map_err(failed("write", path))
@@ -126,7 +125,7 @@ impl Tree {
         missing.map(PathBuf::from).collect()
     }
 
-    /// Removes those that are empty.
+    /// Removes those of `directories` that are empty.
     pub fn remove_directories(&self, directories: &BTreeSet<PathBuf>) {
         directories.iter().rev().for_each(|path| _ = fs::remove_dir(self.real(path)));
     }
@@ -137,7 +136,7 @@ impl Entry {
         Self::File { bytes: bytes.into(), mode, owner: None }
     }
 
-    /// Differs when the contents or the mode do.
+    /// A digest that differs when the contents or the mode do.
     pub fn fingerprint(&self) -> String {
         match self {
             Self::File { bytes, mode, .. } => {
@@ -166,7 +165,7 @@ impl<'a> Transaction<'a> {
             fs::create_dir(&real).map_err(failed("make", &directory))?;
             self.directories.insert(directory);
             // Whatever the umask is, the daemon's user has to get in.
-            fs::set_permissions(&real, Permissions::from_mode(mode))?;
+            sys::file::set_mode(&real, mode)?;
         }
         self.changes.push(change.clone());
         self.tree.write(&change.path, change.to.as_ref())

@@ -1,8 +1,8 @@
-//! Files that are never seen half written.
+//! Files that are never seen half written, and their modes, owners and links.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Write as _};
-use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _};
+use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, PermissionsExt as _};
 use std::path::{Path, PathBuf};
 
 /// Replaces `path` in one step, with exactly this `mode`, making its directory if need be.
@@ -26,4 +26,32 @@ pub fn set_aside(path: &Path) -> io::Result<PathBuf> {
     let aside = path.with_added_extension("damaged");
     fs::rename(path, &aside)?;
     Ok(aside)
+}
+
+/// Opens `path` for appending. If it has to be made, only this user may open it.
+pub fn open_private(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).mode(0o600).open(path)
+}
+
+/// The permission bits, as `chmod` takes them.
+pub fn mode(metadata: &Metadata) -> u32 {
+    metadata.mode() & 0o7777
+}
+
+pub fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// The ids of the user and the group.
+pub fn owner(metadata: &Metadata) -> (u32, u32) {
+    (metadata.uid(), metadata.gid())
+}
+
+pub fn set_owner(path: &Path, (user, group): (u32, u32)) -> io::Result<()> {
+    std::os::unix::fs::chown(path, Some(user), Some(group))
+}
+
+/// Makes `link` a symbolic link to `target`.
+pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
 }

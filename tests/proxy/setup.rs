@@ -69,12 +69,13 @@ fn leaves_the_users_configuration_in_charge_of_what_it_sets() {
     node.0
         .clone()
         .env("HTTPS_PROXY", closed_port())
-        .run(&["setup", "--block", "a.example"])
+        .run(&["setup", "--block", "a.example", "--unresolved", "refuse"])
         .success();
 
     assert_eq!(node.text("etc/firsthop/config.toml"), config);
     let understood = node.0.run(&["check", "--json"]).json();
     assert_eq!(understood["admin"], "127.0.0.1:9");
+    assert_eq!(understood["unresolved"], "refuse");
     assert_eq!(understood["upstream"][0]["url"], *parent.url());
     assert_eq!(node.0.explain("a.example")["route"], "block");
 }
@@ -178,6 +179,48 @@ fn list_that_a_profile_appends_to_is_carried_over() {
     node.setup(&["--upstream", "direct", "--no-probe"]).success();
 
     assert_mentions(&node.text(SETTINGS), &["a.example", "b.example"]);
+}
+
+#[test]
+fn profile_with_two_commands_on_a_line_gives_its_proxy_and_its_list() {
+    let script = "export https_proxy=http://127.0.0.1:9; export no_proxy=.corp.example\n";
+    let node = Node::new().with("etc/profile.d/corp.sh", script);
+
+    node.setup(&["--no-probe"]).success();
+
+    assert_eq!(node.0.run(&["check", "--json"]).json()["upstream"][0]["url"], "http://127.0.0.1:9");
+    assert_mentions(&node.text(SETTINGS), &["\".corp.example\""]);
+}
+
+#[test]
+fn proxy_of_a_profiles_function_counts_only_if_that_is_called() {
+    let function = "proxy_on() {\n    export https_proxy=http://127.0.0.1:9\n}\n";
+    let node = Node::new().with("etc/profile.d/corp.sh", function);
+
+    node.setup(&["--no-probe"]).assert_rejected(&["found no proxy"]);
+
+    node.put("etc/profile.d/corp.sh", format!("{function}proxy_on\n"));
+    assert_mentions(node.setup(&["--no-probe"]).success(), &["proxy of /etc/profile.d/corp.sh"]);
+}
+
+#[test]
+fn undo_for_a_package_moves_edited_variables_out_of_the_way() {
+    let node = Node::k3s();
+    node.setup(&["--upstream", "direct", "--no-probe", "--shells"]).success();
+    let edited = ["etc/firsthop/services/k3s.env", "etc/profile.d/zz-firsthop.sh"];
+    for path in edited.into_iter().chain([K3S_DROP_IN]) {
+        node.put(path, "# mine\n");
+    }
+
+    let said = node.setup(&["--undo", "--move-edited"]);
+
+    said.success();
+    for path in edited {
+        assert_mentions(&said.stderr, &[&format!("is now /{path}.saved")]);
+        assert_eq!(node.text(&format!("{path}.saved")), "# mine\n");
+        assert!(!node.path(path).exists());
+    }
+    assert_eq!(node.text(K3S_DROP_IN), "# mine\n");
 }
 
 #[test]
@@ -435,6 +478,7 @@ fn bad_requests_and_records_are_refused_before_anything_is_written() {
         ("--undo --transparent", "cannot be used with"),
         ("--undo --transparent-ports 80", "cannot be used with"),
         ("--undo --bypass a.example", "cannot be used with"),
+        ("--undo --unresolved refuse", "cannot be used with"),
         ("--upstream direct --transparent-ports 80", "need --transparent"),
         ("--upstream direct --transparent --transparent-interfaces a\"b", "interface"),
     ] {

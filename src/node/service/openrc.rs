@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::interpreter::Shell;
-use super::shell::{Script, is_redirection};
-use super::{Environment, Service, Variable, assignment};
+use super::definition::Service;
 use crate::node::files::Files;
+use crate::node::shell::Shell;
+use crate::node::variables::{Variable, Variables, assignment};
 
 pub fn services(files: &mut Files, wanted: &dyn Fn(&str) -> bool) -> Vec<Service> {
     let names = files.list("/etc/init.d").into_iter().filter(|name| wanted(name));
@@ -14,7 +14,7 @@ pub fn services(files: &mut Files, wanted: &dyn Fn(&str) -> bool) -> Vec<Service
 
 fn service(files: &mut Files, name: String) -> Option<Service> {
     let definition = Path::new("/etc/init.d").join(&name);
-    // The same directory holds System V scripts.
+    // The same directory also holds System V scripts, which are not OpenRC's.
     files.text(&definition)?.lines().next().filter(|line| line.contains("openrc-run"))?;
 
     let mut shell = Shell::default();
@@ -26,34 +26,26 @@ fn service(files: &mut Files, name: String) -> Option<Service> {
     // OpenRC passes both through `eval`, so their quotes count a second time.
     let [program, arguments] = ["command", "command_args"].map(|it| shell.variables.get(it));
     let line = [program, arguments].map(|part| part.map_or("", |it| &it.value)).join(" ");
-    let line = line.replace("\\\n", "").replace('\n', " ");
-    let mut command = Script::new(&line).command(&shell.variables).unwrap_or_default();
-    command.retain(|word| !is_redirection(word));
+    let command = shell.words(&line.replace("\\\n", "").replace('\n', " "));
     let command_file = arguments.map_or(&definition, |variable| &variable.file).clone();
 
     let mut levels = files.list("/etc/runlevels").into_iter();
     let enabled = levels.any(|level| files.list(format!("/etc/runlevels/{level}")).contains(&name));
-    let supervised = supervisor_variables(&shell.variables);
-    let mut environment = shell.into_environment();
+    let supervised = supervisor_variables(&shell);
+    let mut environment = shell.into_exported();
     environment.extend(supervised);
-    Some(Service {
-        name,
-        definition,
-        enabled,
-        command,
-        inner: Vec::new(),
-        command_file,
-        environment,
-    })
+    let inner = Vec::new();
+    Some(Service { name, definition, enabled, command, inner, command_file, environment })
 }
 
 /// What supervise-daemon sets by `--env`, on top of all that is exported.
-fn supervisor_variables(variables: &Environment) -> Environment {
+fn supervisor_variables(shell: &Shell) -> Variables {
+    let variables = &shell.variables;
     let options = variables.get("supervise_daemon_args");
     let Some(options) = options.filter(|_| variables.contains_key("supervisor")) else {
-        return Environment::new();
+        return Variables::new();
     };
-    let words = Script::new(&options.value).command(variables).unwrap_or_default();
+    let words = shell.words(&options.value);
     let given = words.windows(2).filter(|pair| ["-e", "--env"].contains(&pair[0].as_str()));
     let variable = |(name, value): (&str, &str)| (name.into(), Variable::new(value, &options.file));
     given.filter_map(|pair| assignment(&pair[1])).map(variable).collect()

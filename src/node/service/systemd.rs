@@ -5,17 +5,18 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::path::{Path, PathBuf};
 
-use super::{Environment, Service, Variable, assignment, is_variable_name};
+use super::definition::Service;
 use crate::node::files::Files;
+use crate::node::variables::{Variable, Variables, assignment, is_variable_name};
 
-/// In order of precedence. Units are in `system` below each.
+/// systemd's directories, the one whose files win first. Units are in `system` below each.
 const HOMES: [&str; 5] =
     ["/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd", "/lib/systemd"];
 
 /// The `[Service]` settings so far, each with the file that gave it.
 #[derive(Default)]
 struct Unit {
-    environment: Environment,
+    environment: Variables,
     environment_files: Vec<String>,
     unset: Vec<String>,
     exec_start: Option<(String, PathBuf)>,
@@ -58,20 +59,13 @@ fn service(files: &mut Files, name: String, definition: PathBuf) -> Option<Servi
     let (line, command_file) = unit.exec_start.unwrap_or((String::new(), definition.clone()));
     let command = command(&line, &environment);
     let enabled = is_enabled(files, &name);
-    Some(Service {
-        name,
-        definition,
-        enabled,
-        command,
-        inner: Vec::new(),
-        command_file,
-        environment,
-    })
+    let inner = Vec::new();
+    Some(Service { name, definition, enabled, command, inner, command_file, environment })
 }
 
 impl Unit {
-    /// An empty value resets its list.
-    fn read(&mut self, name: &str, text: &str, file: &Path, defaults: &Environment) {
+    /// Adds the settings of one file. An empty value resets its list, as it does in systemd.
+    fn read(&mut self, name: &str, text: &str, file: &Path, defaults: &Variables) {
         for (key, value) in settings(text, "[Service]") {
             let value = expand_specifiers(&value, name);
             match (key.as_str(), value.is_empty()) {
@@ -89,11 +83,12 @@ impl Unit {
     }
 }
 
-fn default_environment(files: &mut Files) -> Environment {
+/// The `DefaultEnvironment=` of `system.conf` and its drop-ins, which every service starts from.
+fn default_environment(files: &mut Files) -> Variables {
     let mut main = HOMES.iter().map(|home| Path::new(home).join("system.conf"));
     let main = main.find(|path| files.exists(path));
     let directories = HOMES.map(|home| Path::new(home).join("system.conf.d"));
-    let mut environment = Environment::new();
+    let mut environment = Variables::new();
     for path in main.into_iter().chain(drop_ins(files, &directories)) {
         for (key, value) in settings(&files.text(&path).unwrap_or_default(), "[Manager]") {
             match key.as_str() {
@@ -106,7 +101,8 @@ fn default_environment(files: &mut Files) -> Environment {
     environment
 }
 
-/// `a-b.service.d` and `a-.service.d` in each home, and then every `service.d`.
+/// For the service `a-b` these are `a-b.service.d` and `a-.service.d` in each of systemd's
+/// directories, and then every `service.d`.
 fn drop_in_directories(name: &str) -> Vec<PathBuf> {
     let prefixes = name.rmatch_indices('-').map(|(at, _)| &name[..=at]);
     let stems: Vec<_> = std::iter::once(name).chain(prefixes).collect();
@@ -116,7 +112,8 @@ fn drop_in_directories(name: &str) -> Vec<PathBuf> {
     own.chain(HOMES.map(|home| format!("{home}/system/service.d"))).map(PathBuf::from).collect()
 }
 
-/// In name order, whichever directory holds them. Of two with one name, the first directory's wins.
+/// The drop-ins in name order, whichever directory holds them. Of two files with one name, the one
+/// in the earlier directory wins.
 fn drop_ins(files: &mut Files, directories: &[PathBuf]) -> Vec<PathBuf> {
     let mut found = BTreeMap::new();
     for directory in directories {
@@ -171,12 +168,13 @@ fn expand_specifiers(value: &str, name: &str) -> String {
     value.split("%%").map(expand).collect::<Vec<_>>().join("%")
 }
 
-fn assign(environment: &mut Environment, list: &str, file: &Path) {
+fn assign(environment: &mut Variables, list: &str, file: &Path) {
     for (name, value) in words(list).iter().filter_map(|word| assignment(word)) {
         environment.insert(name.into(), Variable::new(value, file));
     }
 }
 
+/// Splits a setting into words, by systemd's rules for quotes and backslashes.
 fn words(line: &str) -> Vec<String> {
     let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
     let mut chars = line.chars();
@@ -199,7 +197,7 @@ fn words(line: &str) -> Vec<String> {
 }
 
 /// `$NAME` as a word of its own is split into words; `${NAME}` stays within its word.
-fn command(line: &str, environment: &Environment) -> Vec<String> {
+fn command(line: &str, environment: &Variables) -> Vec<String> {
     let value = |name: &str| environment.get(name).map_or("", |variable| &variable.value);
     let within = |part: &str| {
         let mut pieces = part.split("${");
@@ -217,8 +215,8 @@ fn command(line: &str, environment: &Environment) -> Vec<String> {
     words(line).into_iter().flat_map(expand).collect()
 }
 
-/// Not a shell: nothing is expanded, `export` voids its line, and a quote counts only at the start
-/// of a value or after another quoted part.
+/// Reads an `EnvironmentFile=`, which is no shell script: nothing is expanded, `export` voids its
+/// line, and a quote counts only at the start of a value or after another quoted part.
 fn environment_file(text: &str) -> Vec<(String, String)> {
     let (mut variables, mut rest) = (Vec::new(), text.trim_start());
     while !rest.is_empty() {
@@ -238,6 +236,7 @@ fn environment_file(text: &str) -> Vec<(String, String)> {
     variables
 }
 
+/// Gives the value at the start of `text`, and the text after it.
 fn environment_value(text: &str) -> (String, &str) {
     let (mut value, mut quote, mut bare) = (String::new(), None, false);
     // Unquoted white space at the end is not part of the value.

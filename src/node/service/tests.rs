@@ -1,4 +1,9 @@
-use super::*;
+//! Services as systemd and OpenRC would start them.
+
+use std::path::Path;
+
+use super::definition::Service;
+use super::manager::Manager;
 use crate::node::files::tree;
 
 fn only_service(manager: Manager, files: &[(&str, &str)]) -> Service {
@@ -69,7 +74,7 @@ fn a_masked_unit_is_not_installed() {
         ("/etc/systemd/system/other.service", ""),
     ]);
     let mask = root.path().join("etc/systemd/system/k3s.service");
-    std::os::unix::fs::symlink("/dev/null", mask).unwrap();
+    crate::sys::file::symlink(Path::new("/dev/null"), &mask).unwrap();
     assert!(Manager::Systemd.services(&mut files, |_| true).is_empty());
 }
 

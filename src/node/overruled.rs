@@ -1,13 +1,16 @@
-//! What a service's `NO_PROXY` keeps from firsthop, which would not have sent it direct.
+//! The rules of firsthop that a service's `NO_PROXY` overrules.
+//!
+//! A service dials by itself whatever its list matches. firsthop never sees those connections, so
+//! it can neither block them nor send them upstream.
 
 use std::fmt;
 
-use super::finding::listed;
+use super::go_proxy::NoProxy;
 use crate::config::{self, Config};
-use crate::node::go_proxy::NoProxy;
 use crate::route::{Action, Hosts, Pattern};
+use crate::text::listed;
 
-/// Never empty.
+/// The patterns of those rules, of which there is at least one.
 pub struct Overruled(Vec<Pattern>);
 
 impl Overruled {
@@ -18,13 +21,14 @@ impl Overruled {
             Action::Upstream => has_proxy,
             Action::Direct => false,
         });
-        let (rest, usual) = (has_proxy.then(|| Pattern::from(Hosts::All)), usual_list());
+        let (rest, built_in) = (has_proxy.then(|| Pattern::from(Hosts::All)), built_in_list());
         let patterns = rest.iter().chain(ruled.map(|rule| &rule.pattern));
-        let patterns = patterns.filter(|it| list.includes(it) && !usual.includes(it));
+        let built_in = NoProxy::parse(&built_in);
+        let patterns = patterns.filter(|it| list.includes(it) && !built_in.includes(it));
         Some(Self(patterns.cloned().collect())).filter(|it| !it.0.is_empty())
     }
 
-    /// Whether this entry of the list has a part in it.
+    /// Whether this one entry of the list overrules any of them.
     pub fn is_due_to(&self, entry: &str) -> bool {
         let entry = NoProxy::parse(entry);
         self.0.iter().any(|pattern| entry.includes(pattern))
@@ -32,9 +36,9 @@ impl Overruled {
 }
 
 /// Loopback and the metadata addresses, which every service is meant to dial by itself.
-pub fn usual_list() -> NoProxy {
+pub fn built_in_list() -> String {
     let mut variables = config::client_variables("").into_iter();
-    NoProxy::parse(&variables.find(|(name, _)| name == "NO_PROXY").unwrap_or_default().1)
+    variables.find(|(name, _)| name == "NO_PROXY").unwrap_or_default().1
 }
 
 impl fmt::Display for Overruled {

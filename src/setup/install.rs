@@ -1,14 +1,13 @@
-//! firsthop as a service of the node, whether a package brought it or not.
+//! Makes firsthop a service of the node, whether a package has brought it or not.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use super::network::SCRIPT;
+use super::firewall::SCRIPT;
 use super::plan::{Content, Plan};
 use super::record::Stage;
 use super::tree::{Entry, failed};
-use crate::cli::warn;
 use crate::config::{CREDENTIAL_STORE, DEFAULT_LISTEN, Listen};
 use crate::node::service::Manager;
 
@@ -30,14 +29,14 @@ const SCRIPTS: [(&str, &str); 2] = [
 ];
 
 /// What the service needs beyond its packaged definition.
-pub struct Needs<'a> {
+pub struct Extras<'a> {
     pub credentials: BTreeSet<&'a str>,
     pub listeners: &'a [Listen],
     pub has_script: bool,
 }
 
 /// Installs the service if need be, and has it start at boot.
-pub fn plan(manager: Manager, needs: &Needs<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
+pub fn plan(manager: Manager, extras: &Extras<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
     let (directory, definitions, mode) = match manager {
         Manager::Systemd => (Path::new("/etc/systemd/system"), &UNITS[..], 0o644),
         Manager::OpenRc => (Path::new("/etc/init.d"), &SCRIPTS[..], 0o755),
@@ -58,7 +57,7 @@ pub fn plan(manager: Manager, needs: &Needs<'_>, plan: &mut Plan<'_>) -> io::Res
     let definition = packaged.unwrap_or_else(|| directory.join(definitions[0].0));
     let link = match manager {
         Manager::Systemd => {
-            drop_ins(needs, plan)?;
+            drop_ins(extras, plan)?;
             "/etc/systemd/system/multi-user.target.wants/firsthop.service"
         }
         Manager::OpenRc => {
@@ -89,14 +88,16 @@ fn program(plan: &mut Plan<'_>) -> io::Result<PathBuf> {
             plan.want(Stage::Firsthop, COPY, Content::Given(Entry::file(bytes, 0o755)))?;
             Ok(COPY.into())
         }
-        // Under `--root`, which may be an image for another kind of machine.
+        // This is `--root`, which may be an image for another kind of machine, so nothing is copied.
         None => {
             let own = [PACKAGED, COPY].into_iter().find(|path| plan.tree.files().exists(path));
             Ok(match own {
                 Some(path) => path.into(),
                 None if is_plain(&real) => real,
                 None => {
-                    warn(format_args!("a service cannot name this program; copy it to {COPY}"));
+                    plan.output.warn(format_args!(
+                        "a service cannot name this program; copy it to {COPY}"
+                    ));
                     COPY.into()
                 }
             })
@@ -104,10 +105,10 @@ fn program(plan: &mut Plan<'_>) -> io::Result<PathBuf> {
     }
 }
 
-fn drop_ins(needs: &Needs<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
+fn drop_ins(extras: &Extras<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
     let load = |name| format!("LoadCredential={name}:{CREDENTIAL_STORE}/{name}\n");
-    let mut service: String = needs.credentials.iter().map(load).collect();
-    if needs.has_script {
+    let mut service: String = extras.credentials.iter().map(load).collect();
+    if extras.has_script {
         // `+` runs it as root. A fault there, which it logs, must not take the proxy down.
         service += &format!(
             "ExecStartPost=-+/bin/sh {SCRIPT} start\nExecReload=-+/bin/sh {SCRIPT} start\n\
@@ -120,7 +121,7 @@ fn drop_ins(needs: &Needs<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
         plan.want(Stage::Firsthop, SERVICE_DROP_IN, text)?;
     }
 
-    let all = needs.listeners.iter().map(|listen| listen.address);
+    let all = extras.listeners.iter().map(|listen| listen.address);
     let fixed: Vec<_> = all.filter(|address| address.port() != 0).collect();
     if fixed != [DEFAULT_LISTEN] || plan.has_written(SOCKET_DROP_IN) {
         let streams: String = fixed.iter().map(|it| format!("ListenStream={it}\n")).collect();
@@ -136,8 +137,9 @@ fn drop_ins(needs: &Needs<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
     Ok(())
 }
 
-/// OpenRC has no dynamic users, and `nobody` would share the password and the firewall's exemption
-/// with other programs. Lines, unlike `adduser`, work under `--root` and can be taken back.
+/// Adds a user for the daemon. OpenRC has no dynamic users, and `nobody` would share the password
+/// and the firewall's exemption with other programs. Plain lines, unlike `adduser`, work under
+/// `--root` and can be taken back.
 fn account(plan: &mut Plan<'_>) -> io::Result<()> {
     let files = &mut plan.tree.files();
     let Some((users, groups)) = files.text("/etc/passwd").zip(files.text("/etc/group")) else {

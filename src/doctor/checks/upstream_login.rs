@@ -1,21 +1,24 @@
-//! One CONNECT to an upstream, and what it shows of the login.
+//! `upstream.auth-schemes`, `upstream.credentials` and `upstream.answer`: one CONNECT to a proxy,
+//! and what it shows of the login.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
 
-use super::finding::{Check, Finding, excerpt, listed, millis};
-use super::upstream::Subject;
 use crate::config::{Auth, ProxyScheme};
+use crate::doctor::finding::{Check, Finding, excerpt, millis};
+use crate::doctor::proxy::{NamedBy, Proxy};
 use crate::failure::{Cause, Failure};
 use crate::target::Target;
+use crate::text::listed;
 use crate::upstream::Upstream;
 
-/// What an upstream is asked for. It may refuse: it has checked the credentials by then.
+/// What a proxy is asked for. A refusal will do, as it has checked the credentials by then.
 pub const PROBE: &str = "example.com:443";
 
 pub struct Probe {
+    /// The schemes of login that the proxy has offered.
     offered: Vec<String>,
     /// The scheme of the login, if one was needed.
     pub accepted: Result<Option<String>, Failure>,
@@ -39,7 +42,7 @@ impl Probe {
                 )
             };
             match accepted {
-                // A client's tunnel goes on to find out whether the scheme is behind that.
+                // The cause may be a wrong scheme in the URL, which only a real tunnel looks into.
                 Err(failure) if offered.is_empty() && is_garbled(failure.cause) => {
                     upstream.tunnel(&target, &[]).await.and(Err(failure))
                 }
@@ -50,17 +53,17 @@ impl Probe {
         Self { offered, accepted, took: start.elapsed() }
     }
 
-    /// For an upstream that gave a proper answer.
-    pub fn findings(&self, subject: &Subject) -> Vec<Finding> {
-        let (url, place) = (&subject.url, subject.login_place());
-        let schemes = (!self.offered.is_empty()).then(|| self.schemes(subject));
-        let user = subject.settings.credentials.username.as_deref();
+    /// The findings for a proxy that gave a proper answer.
+    pub fn findings(&self, proxy: &Proxy) -> Vec<Finding> {
+        let (url, place) = (&proxy.url, proxy.login_place());
+        let schemes = (!self.offered.is_empty()).then(|| self.schemes(proxy));
+        let user = proxy.settings.credentials.username.as_deref();
         let user = user.map_or("this host's ticket".into(), |user| format!("`{user}`"));
         let credentials = match &self.accepted {
             Err(failure) if failure.cause == Cause::Credentials => {
                 let fix = format!("give the right user and password at {place}");
                 let refusal =
-                    self.is_usable(subject).then(|| Check::UpstreamCredentials.error(failure, fix));
+                    self.is_usable(proxy).then(|| Check::UpstreamCredentials.error(failure, fix));
                 return schemes.into_iter().chain(refusal).collect();
             }
             _ if self.offered.is_empty() => format!("{url} asked for no login"),
@@ -77,12 +80,12 @@ impl Probe {
         schemes.into_iter().chain(rest).collect()
     }
 
-    fn schemes(&self, subject: &Subject) -> Finding {
-        let Subject { url, is_services, .. } = subject;
+    fn schemes(&self, proxy: &Proxy) -> Finding {
+        let Proxy { url, named_by, .. } = proxy;
         let offers = format!("{url} offers {}", listed(self.offered.iter().map(|it| excerpt(it))));
-        if self.accepted.is_ok() || self.is_usable(subject) {
+        if self.accepted.is_ok() || self.is_usable(proxy) {
             Check::UpstreamAuthSchemes.ok(offers)
-        } else if *is_services {
+        } else if *named_by == NamedBy::Service {
             Check::UpstreamAuthSchemes.error(
                 format_args!("{offers}, but Go programs log in only by Basic"),
                 "run `firsthop setup`: firsthop speaks Negotiate, NTLM and Digest for them",
@@ -90,13 +93,18 @@ impl Probe {
         } else {
             Check::UpstreamAuthSchemes.error(
                 format_args!("{offers}, and firsthop may use none of these"),
-                format_args!("unset `auth` at {}; or ask the proxy's owners for Negotiate, NTLM, Digest or Basic", subject.login_place()),
+                format_args!(
+                    "unset `auth` at {}; or ask the proxy's owners for Negotiate, NTLM, Digest or \
+                     Basic",
+                    proxy.login_place()
+                ),
             )
         }
     }
 
-    fn is_usable(&self, subject: &Subject) -> bool {
-        let allowed: &[_] = match subject.settings.credentials.auth {
+    /// Whether the proxy offers a scheme that its `auth` setting allows.
+    fn is_usable(&self, proxy: &Proxy) -> bool {
+        let allowed: &[_] = match proxy.settings.credentials.auth {
             Auth::Auto => &["Negotiate", "NTLM", "Digest", "Basic"],
             Auth::Negotiate => &["Negotiate"],
             Auth::Ntlm => &["NTLM", "Negotiate"],
@@ -104,7 +112,7 @@ impl Probe {
             Auth::Basic => &["Basic"],
         };
         let is_allowed = |offer: &String| allowed.iter().any(|it| offer.eq_ignore_ascii_case(it));
-        subject.url.scheme == ProxyScheme::Socks5
+        proxy.url.scheme == ProxyScheme::Socks5
             || self.offered.is_empty()
             || self.offered.iter().any(is_allowed)
     }

@@ -1,33 +1,27 @@
-//! What needs root each time the daemon starts: the pods' address, and the firewall's table.
+//! What needs root each time the daemon starts: the nftables table of `--transparent`, and the
+//! address of `--pods`. One script does both, and the service runs it.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::IpAddr;
 use std::path::Path;
 
 use ipnet::IpNet;
 
 use super::plan::{Content, Plan};
 use super::record::{Redirection, Stage};
-use super::{manager, usage};
-use crate::config::{Config, DEFAULT_LISTEN, Listen};
-use crate::daemon::Error;
-use crate::node::files::Files;
+use crate::config::Config;
+use crate::node::paths::{FIREWALL_TABLE, PODS_ADDRESS};
+use crate::node::tool;
 use crate::route::METADATA;
 use crate::target::{Host, Target};
 
 pub const SCRIPT: &str = "/etc/firsthop/network.sh";
-const TABLE: &str = "/etc/firsthop/transparent.nft";
 
-/// Link-local, so that it is the same on every node and is routed to none.
-pub const PODS_ADDRESS: Ipv4Addr = Ipv4Addr::new(169, 254, 31, 28);
-
-const PORTS: [u16; 2] = [80, 443];
-/// Where containers' and pods' packets come in.
+const DEFAULT_PORTS: [u16; 2] = [80, 443];
+/// The interfaces on which containers' and pods' packets come in.
 const BRIDGES: &str = "docker* br-* cni* nerdctl* podman* cali* lxc* lxdbr* incusbr*";
-/// What leads to the pods of other nodes, or holds Services' addresses.
+/// The interfaces that lead to the pods of other nodes, or hold Services' addresses.
 const OVERLAYS: &str = "flannel* cilium_* vxlan.calico tunl* kube-*";
-/// Where containers get their addresses. The table keeps out other hosts that have such ones.
-const PRIVATE: &str = "10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.168.0.0/16 fc00::/7";
 
 pub fn is_for_containers(interface: &str) -> bool {
     let matches = |pattern: &str| match pattern.strip_suffix('*') {
@@ -47,94 +41,37 @@ pub fn interface_pattern(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// Adds the pods' listener to `config`, on the port of the first other one, and gives its address.
-pub fn listen_for_pods(config: &mut Config) -> Result<SocketAddr, Error> {
-    config.listen.retain(|listen| listen.address.ip() != PODS_ADDRESS);
-    let mut fixed = config.listen.iter().map(|it| it.address).filter(|it| it.port() != 0);
-    let port = fixed.clone().next().map_or(DEFAULT_LISTEN.port(), |it| it.port());
-    if let Some(all) = fixed.find(|it| it.ip().is_unspecified() && it.port() == port) {
-        return Err(usage(format_args!(
-            "--pods needs a listener of its own, which {all} overlaps; listen on single addresses"
-        )));
-    }
-    let address = SocketAddr::new(PODS_ADDRESS.into(), port);
-    config.listen.push(Listen { address, allow: Vec::new(), pods: true });
-    Ok(address)
-}
-
-/// Fits the listeners of `--transparent` to what a redirection needs.
-pub fn listen_for_redirected(config: &mut Config) -> Result<(), Error> {
-    let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
-    let port = config.transparent.first().map(|listen| listen.address.port());
-    for Listen { address, allow, .. } in &mut config.transparent {
-        // The kernel redirects to no other loopback address.
-        let is_localhost =
-            address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST;
-        if !(address.ip().is_unspecified() || is_localhost)
-            || address.port() == 0
-            || Some(address.port()) != port
-        {
-            return Err(usage(
-                "setup redirects to one fixed port: give --transparent alone, or as [::]:PORT, \
-                 or as 127.0.0.1:PORT to leave containers out",
-            ));
-        }
-        if address.ip().is_unspecified() {
-            *allow = PRIVATE.split(' ').flat_map(str::parse).collect();
-            address.set_ip(if has_ipv6 { address.ip() } else { Ipv4Addr::UNSPECIFIED.into() });
-        }
-    }
-    Ok(())
-}
-
 /// Plans the script and its table, and says whether there is a script.
-pub(super) fn plan(
-    config: &Config,
-    pod_networks: &[IpNet],
-    plan: &mut Plan<'_>,
-) -> io::Result<bool> {
+pub fn plan(config: &Config, pod_networks: &[IpNet], plan: &mut Plan<'_>) -> io::Result<bool> {
     let choices = plan.record.choices.clone();
     let table = choices.transparent.and_then(|it| table(&it, config, pod_networks));
     if !choices.pods && table.is_none() {
         return Ok(false);
     }
     let address = if choices.pods { format!("{PODS_ADDRESS}/32") } else { String::new() };
-    let path = if table.is_some() { TABLE } else { "" };
+    let path = if table.is_some() { FIREWALL_TABLE } else { "" };
     let body = include_str!("network.sh").split_once("\n\n").unwrap_or_default().1;
     let script = format!("pods_address={address}\ntable={path}\n\n{body}");
     if let Some(table) = table {
-        plan.want(Stage::Firsthop, TABLE, Content::text(&table))?;
+        plan.want(Stage::Firsthop, FIREWALL_TABLE, Content::text(&table))?;
     }
     plan.want(Stage::Firsthop, SCRIPT, Content::text(&script))?;
     Ok(true)
 }
 
 /// Runs one of the script's actions, if this node has it.
-pub fn run(action: &str) -> io::Result<()> {
+pub fn run_script(action: &str) -> io::Result<()> {
     match Path::new(SCRIPT).exists() {
-        true => manager::run(&["sh", SCRIPT, action]).map(drop),
+        true => tool::run(&["sh", SCRIPT, action]).map(drop),
         false => Ok(()),
     }
 }
 
-/// The ports that the node's table is written to redirect, if it has one.
-pub fn redirected_ports(files: &mut Files) -> Option<Vec<u16>> {
-    let table = files.text(TABLE)?;
-    let (ports, _) = table.split_once("tcp dport {")?.1.split_once('}')?;
-    Some(ports.split(',').flat_map(|port| port.trim().parse()).collect())
-}
-
-/// Whether the kernel has the table, with its rules. Only root may ask.
-pub fn is_table_loaded() -> io::Result<bool> {
-    let tables = manager::run(&["nft", "list", "tables"])?;
-    Ok(tables.lines().any(|line| line == "table inet firsthop")
-        && manager::run(&["nft", "list", "table", "inet", "firsthop"])?.contains("redirect to"))
-}
-
+/// Fills in `transparent.nft`. There is no table without a transparent listener.
 fn table(choice: &Redirection, config: &Config, pod_networks: &[IpNet]) -> Option<String> {
     let listeners = &config.transparent;
     let port = listeners.first()?.address.port();
-    let ports = if choice.ports.is_empty() { &PORTS } else { &choice.ports[..] };
+    let ports = if choice.ports.is_empty() { &DEFAULT_PORTS } else { &choice.ports[..] };
     // Programs that are pointed at an upstream on one of those ports must still reach it.
     let upstreams = config.upstreams.iter().filter_map(|it| match &it.url.as_ref()?.address {
         Target { host: Host::Ip(ip), port } if ports.contains(port) => Some(IpNet::from(*ip)),

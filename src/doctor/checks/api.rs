@@ -1,38 +1,47 @@
-//! The API server's certificate, against the address by which this node calls it.
+//! `api.*`: whether the API server answers at each address by which this node calls it, and with a
+//! certificate for that address.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use rustls::RootCertStore;
 
-use super::certificate::{Chain, Flaw, roots_in, system_roots};
-use super::finding::{Check, Finding, listed};
-use super::node::{Node, cluster_domain};
-use super::report::Notes;
-use super::target::Targets;
 use crate::config::{Config, Traffic};
+use crate::doctor::attempt::way;
+use crate::doctor::certificate::{Chain, Flaw, roots_in, system_roots};
+use crate::doctor::context::CheckContext;
+use crate::doctor::finding::{Check, Finding};
+use crate::doctor::report::Section;
 use crate::failure::Hop;
-use crate::gateway::{Question, Requester};
+use crate::gateway::{Destination, Requester};
+use crate::node::inventory::Inventory;
 use crate::node::kubeconfig::Kubeconfig;
+use crate::node::program::cluster_domain;
 use crate::node::rancher::Role;
 use crate::route::Action;
 use crate::target::{Host, Target};
 use crate::telemetry::Trail;
+use crate::text::listed;
 
 const KUBEADM: [&str; 2] = ["/etc/kubernetes/admin.conf", "/etc/kubernetes/kubelet.conf"];
 
 /// An address at which something on this node expects the API.
-pub struct Endpoint {
+pub struct ApiAddress {
     pub target: Target,
+    /// The name that its certificate has to have.
     name: Host,
-    /// `None` when the cluster's CA is not known.
+    /// This is `None` when the cluster's CA is not known.
     roots: Option<RootCertStore>,
     file: PathBuf,
     /// The cluster domain of this node's own server, if it runs one.
     domain: Option<String>,
 }
 
-pub fn endpoints(config: &Config, node: &mut Node) -> Vec<Endpoint> {
-    let Node { files, installations, .. } = node;
+pub fn endpoints(config: &Config, node: &mut Inventory) -> Vec<ApiAddress> {
+    if !config.discovery.enabled {
+        return Vec::new();
+    }
+    let Inventory { files, installations, .. } = node;
     let given = config.discovery.kubeconfig.iter();
     let mut kubeconfigs: Vec<_> =
         given.flat_map(|it| files.at_real_path(it, Kubeconfig::read)).collect();
@@ -42,7 +51,7 @@ pub fn endpoints(config: &Config, node: &mut Node) -> Vec<Endpoint> {
 
     let server = installations.iter().find(|it| it.role == Role::Server);
     let domain = server.map(|it| cluster_domain(it).to_ascii_lowercase());
-    let mut found = Vec::<Endpoint>::new();
+    let mut found = Vec::<ApiAddress>::new();
     for Kubeconfig { file, server, credentials } in
         kubeconfigs.into_iter().filter(|it| it.server.tls)
     {
@@ -52,40 +61,31 @@ pub fn endpoints(config: &Config, node: &mut Node) -> Vec<Endpoint> {
         let roots = credentials
             .ok()
             .map(|it| it.authority.map_or_else(|| system_roots(None), |pem| roots_in(&pem)));
-        found.push(Endpoint {
-            target: server.target,
-            name: server.name,
-            roots,
-            file,
-            domain: domain.clone(),
-        });
+        let (target, name, domain) = (server.target, server.name, domain.clone());
+        found.push(ApiAddress { target, name, roots, file, domain });
     }
     for installation in installations.iter() {
         let Some(setting) = installation.settings.last("server") else { continue };
-        let Ok(Question { target, .. }) = setting.list.parse() else { continue };
+        let Ok(Destination { target, .. }) = setting.list.parse() else { continue };
         let authority = files.text(installation.data_dir().join("agent/server-ca.crt"));
         let (name, roots) = (target.host.clone(), authority.as_deref().map(roots_in));
-        found.push(Endpoint {
-            target,
-            name,
-            roots,
-            file: setting.file.into(),
-            domain: domain.clone(),
-        });
+        let (file, domain) = (setting.file.into(), domain.clone());
+        found.push(ApiAddress { target, name, roots, file, domain });
     }
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     found.retain(|it| seen.insert((it.target.clone(), it.name.clone())));
     found
 }
 
-impl Endpoint {
-    pub async fn examine(&self, targets: &Targets<'_>, notes: &Notes) {
-        let (Self { target, file, .. }, gateway) = (self, targets.gateway);
-        let question = Question { target: target.clone(), traffic: Traffic::Tunnels, url: None };
+impl ApiAddress {
+    pub async fn examine(&self, context: &CheckContext<'_>, section: &Section) {
+        let (Self { target, file, .. }, gateway) = (self, context.gateway);
+        let destination =
+            Destination { target: target.clone(), traffic: Traffic::Tunnels, url: None };
         if let Some(barred) =
-            targets.barring(Check::ApiConnection, &gateway.explain(&question).await)
+            context.barring(Check::ApiConnection, &gateway.explain(&destination).await)
         {
-            return notes.add(barred);
+            return section.add(barred);
         }
         let (file, mut trail) = (file.display(), Trail::default());
         let shown = async {
@@ -104,17 +104,16 @@ impl Endpoint {
                 };
                 let message =
                     format!("the API server that {file} names is out of reach: {failure}");
-                return notes.add(Check::ApiConnection.error(message, fix));
+                return section.add(Check::ApiConnection.error(message, fix));
             }
         };
-        let way =
-            trail.upstream.map_or("directly".into(), |upstream| format!("through {upstream}"));
-        notes.add(
+        let way = way(&trail);
+        section.add(
             Check::ApiConnection
                 .ok(format_args!("the API server at {target} ({file}) answers {way}")),
         );
-        notes.add(self.certificate(&chain));
-        notes.extend(self.domain(&chain));
+        section.add(self.certificate(&chain));
+        section.extend(self.domain(&chain));
     }
 
     fn certificate(&self, chain: &Chain) -> Finding {

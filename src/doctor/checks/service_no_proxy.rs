@@ -1,33 +1,37 @@
-//! Which of the cluster's nodes, networks and domains a service's `NO_PROXY` misses.
+//! `service.no-proxy`: which of the cluster's nodes, networks and domains a `NO_PROXY` misses.
 
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 
-use super::daemon::Presence;
-use super::finding::{Check, Finding, Severity, listed};
-use super::node::{Kind, Node, Program};
 use crate::discover::Learned;
+use crate::doctor::advice;
+use crate::doctor::finding::{Check, Finding, Severity};
+use crate::doctor::own_listeners::OwnListeners;
 use crate::node::go_proxy::NoProxy;
-use crate::route::{Hosts, Origin, Pattern, Rule};
+use crate::node::inventory::Inventory;
+use crate::node::network::default_interface;
+use crate::node::program::{Program, ProgramKind};
+use crate::route::{Hosts, Origin, Pattern, Provenance, Rule};
 use crate::target::{Host, Name};
+use crate::text::listed;
 
 /// All that must not reach a corporate proxy, and where each was learned.
-pub struct Cluster<'a> {
+pub struct ClusterMembers<'a> {
     members: BTreeMap<Pattern, String>,
-    /// The entry to suggest for an address of this host, which may be another after a boot.
+    /// This host's subnets. One is suggested in place of an address in it, which a boot may change.
     subnets: Vec<IpNet>,
     learned: &'a Learned,
 }
 
-impl<'a> Cluster<'a> {
-    pub fn new(learned: &'a Learned, node: &mut Node) -> Self {
+impl<'a> ClusterMembers<'a> {
+    pub fn new(learned: &'a Learned, node: &mut Inventory) -> Self {
         let is_node = !node.installations.is_empty()
-            || node.programs.iter().any(|program| program.kind == Kind::Kubernetes);
+            || node.programs.iter().any(|program| program.kind == ProgramKind::Kubernetes);
         // Kubernetes takes the default route's address for the node's, unless it is told one.
         let is_told = node.installations.iter().any(|it| it.settings.last("node-ip").is_some());
-        let uplink =
-            default_interface(node).filter(|_| is_node && !is_told && learned.nodes.is_empty());
+        let uplink = default_interface(&mut node.files)
+            .filter(|_| is_node && !is_told && learned.nodes.is_empty());
         let is_uplink = |interface: &str| Some(interface) == uplink.as_deref();
 
         let mut cluster = Self { members: BTreeMap::new(), subnets: Vec::new(), learned };
@@ -37,11 +41,12 @@ impl<'a> Cluster<'a> {
                     cluster.subnets.push(*subnet);
                     false
                 }
-                (Origin::Discovered(source), hosts) => match source.strip_prefix("interface ") {
-                    Some(interface) => {
+                (Origin::Discovered(source), hosts) => match &**source {
+                    Provenance::Interface(interface) => {
                         is_uplink(interface) && matches!(hosts, Hosts::Net(IpNet::V4(_)))
                     }
-                    None => !source.starts_with("host name"),
+                    Provenance::HostName | Provenance::HostAlias => false,
+                    _ => true,
                 },
                 _ => false,
             };
@@ -59,9 +64,9 @@ impl<'a> Cluster<'a> {
         cluster
     }
 
-    pub fn examine(&self, program: &Program, firsthop: &Presence) -> Option<Finding> {
-        let (name, choice) = (&program.name, program.proxies().next()?);
-        let (proxy, _) = choice.url().ok().filter(|_| !self.members.is_empty())?;
+    pub fn examine(&self, program: &Program, firsthop: &OwnListeners) -> Option<Finding> {
+        let (name, variable) = (program.name(), program.proxies().next()?);
+        let proxy = variable.url().filter(|_| !self.members.is_empty())?;
         let missed = self.missed_by(&program.no_proxy());
         if missed.is_empty() {
             let message = format!("NO_PROXY of {name} covers all that is known of the cluster");
@@ -77,13 +82,14 @@ impl<'a> Cluster<'a> {
             Hosts::Exact(node) => program.dials_names || !self.learned.nodes.contains_key(node),
             _ => false,
         };
-        let breaks = program.kind != Kind::Runtime && missed.iter().any(|(it, _)| is_dialled(it));
+        let breaks =
+            program.kind != ProgramKind::Runtime && missed.iter().any(|(it, _)| is_dialled(it));
         let shown = missed.iter().map(|(it, origin)| format!("{} ({origin})", entry(&it.hosts)));
         let has_names = missed.iter().any(|(it, _)| matches!(it.hosts, Hosts::Exact(_)));
         let remark = if has_names { "; a CIDR never matches a name" } else { "" };
         let mut entries: Vec<_> = missed.iter().map(|(it, _)| self.widened(&it.hosts)).collect();
         entries.dedup();
-        let fix = choice.exempting(&entries.join(","));
+        let fix = advice::exempt(program, variable, &entries.join(","));
         Some(Check::ServiceNoProxy.found(
             if breaks { Severity::Error } else { Severity::Warning },
             format_args!(
@@ -94,7 +100,7 @@ impl<'a> Cluster<'a> {
         ))
     }
 
-    /// Without those that a wider one among them includes.
+    /// The members that `list` misses, without those that a wider one among them includes.
     fn missed_by(&self, list: &NoProxy) -> Vec<(&Pattern, &String)> {
         let is_covered = |pattern: &Pattern| match &pattern.hosts {
             Hosts::Exact(_) | Hosts::Net(_) => list.includes(pattern),
@@ -110,12 +116,14 @@ impl<'a> Cluster<'a> {
         missed
     }
 
+    /// The entry to suggest for `hosts`.
     fn widened(&self, hosts: &Hosts) -> String {
         let holds = |subnet: &&IpNet| matches!(hosts, Hosts::Net(net) if subnet.contains(net));
         self.subnets.iter().find(holds).map_or_else(|| entry(hosts), ToString::to_string)
     }
 }
 
+/// A name such as a Service in `domain` has.
 fn service_in(domain: &Name) -> Option<Host> {
     let infix = if domain.as_str() == "svc" { "" } else { "svc." };
     format!("any.namespace.{infix}{domain}").parse().ok()
@@ -126,16 +134,4 @@ fn entry(hosts: &Hosts) -> String {
         Hosts::Domain(domain) => format!(".{domain}"),
         hosts => Pattern::from(hosts.clone()).to_string(),
     }
-}
-
-fn default_interface(node: &mut Node) -> Option<String> {
-    let table = node.files.text("/proc/net/route")?;
-    let defaults =
-        table.lines().filter_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [interface, "00000000", _, _, _, _, metric, "00000000", ..] => {
-                Some((metric.parse::<u32>().ok()?, interface))
-            }
-            _ => None,
-        });
-    defaults.min().map(|(_, interface)| interface.to_owned())
 }

@@ -1,0 +1,122 @@
+//! `firsthop setup`.
+
+use std::process::ExitCode;
+
+use clap::Args as _;
+
+use crate::command::{Error, Sources, block_on, print, warn};
+use crate::config::{self, Environment, Flags};
+use crate::setup::record::Redirection;
+use crate::setup::{self, Message, Output, SetupRequest, Trial, UndoRequest};
+use crate::target::{Target, UrlParts};
+
+/// Put this node's k3s, RKE2, containerd, Docker and kubelet behind firsthop
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  \
+    sudo firsthop setup --upstream http://proxy.corp.example:3128\n  \
+    sudo firsthop setup --transparent --dry-run\n  \
+    sudo firsthop setup --undo --restart")]
+pub struct Setup {
+    /// Show what would change, as a diff, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Restore every file, except those that have been edited since
+    #[arg(long, conflicts_with_all = ["pods", "shells", "probe", "password_file"])]
+    #[arg(conflicts_with_all = ["transparent_ports", "transparent_interfaces"])]
+    undo: bool,
+    /// Rename edited files of variables to FILE.saved, as the package does when it is removed
+    #[arg(long, hide = true, requires = "undo")]
+    move_edited: bool,
+    /// Restart the running services whose proxy variables have changed
+    #[arg(long)]
+    restart: bool,
+    /// Give k3s and RKE2 an address that works in pods too; any pod may then use the upstream
+    #[arg(long)]
+    pods: bool,
+    /// Point login shells at firsthop too
+    #[arg(long)]
+    shells: bool,
+    /// Read the upstream's password from FILE, which may be /dev/stdin
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<String>,
+    /// What a request has to reach before any service is touched [default: example.com:443]
+    #[arg(long, value_name = "TARGET", value_parser = target)]
+    probe: Option<Target>,
+    /// Try no request, as when building an image
+    #[arg(long, conflicts_with = "probe")]
+    no_probe: bool,
+    /// The ports that --transparent redirects [default: 80,443]
+    #[arg(long, value_name = "PORTS", value_delimiter = ',')]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    transparent_ports: Vec<u16>,
+    /// The interfaces whose containers --transparent serves [default: docker*,br-*,cni* and such]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[arg(value_parser = setup::interface_pattern)]
+    transparent_interfaces: Vec<String>,
+}
+
+impl Setup {
+    pub fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
+        refuse_variables(&sources.environment)?;
+        let Self { dry_run, restart, pods, shells, move_edited, .. } = self;
+        let output = Output(&show);
+        if self.undo {
+            refuse_settings(&sources.flags)?;
+            setup::undo(&UndoRequest { dry_run, restart, move_edited }, sources, output)?;
+        } else {
+            let (ports, interfaces) = (self.transparent_ports, self.transparent_interfaces);
+            let request = SetupRequest {
+                dry_run,
+                restart,
+                pods,
+                shells,
+                redirection: Redirection { ports, interfaces },
+                password_file: self.password_file,
+                trial: Trial::of(self.probe).filter(|_| !self.no_probe),
+            };
+            block_on(setup::run(&request, sources, output))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn show(message: Message) {
+    match message {
+        // A terminal that has gone away must not stop the work halfway.
+        Message::Progress(text) => _ = print(&(text + "\n")),
+        Message::Warning(text) => warn(text),
+    }
+}
+
+/// Settings can be given as variables, but setup's own options cannot. To pass over
+/// `FIRSTHOP_DRY_RUN` in silence would change the node.
+fn refuse_variables(environment: &Environment) -> Result<(), config::Error> {
+    let command = Setup::augment_args(clap::Command::new("setup"));
+    for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+        let name = format!("FIRSTHOP_{}", flag.replace('-', "_").to_uppercase());
+        if environment.get(&name).is_some() {
+            return Err(config::Error::new(format_args!(
+                "setup does not read {name}; unset it, and give --{flag} if you mean that"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `--undo --transparent` reads as if it took back one setting, so every flag is refused, a new one
+/// included. The few that scripts pass to all commands alike, and that add nothing, are let through.
+fn refuse_settings(flags: &Flags) -> Result<(), config::Error> {
+    let mut rest = flags.clone();
+    (rest.root, rest.config, rest.state_dir, rest.log_level, rest.log_format) = Default::default();
+    (rest.no_resolve, rest.no_discovery) = (false, false);
+    if rest == Flags::default() {
+        return Ok(());
+    }
+    Err(config::Error::new(
+        "--undo takes back all of setup, so it cannot be used with --transparent or other settings",
+    ))
+}
+
+fn target(text: &str) -> Result<Target, String> {
+    UrlParts::of(text).target("https").map_err(|why| why.to_string())
+}

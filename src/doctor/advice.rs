@@ -1,0 +1,41 @@
+//! The fixes for a program's proxy variables, which depend on the file that sets them.
+
+use crate::node::program::Program;
+use crate::node::proxy_variables::ProxyVariable;
+use crate::node::{docker, paths, static_pod};
+
+/// Whether setup wrote the variable. An edit to its file would keep setup from updating it.
+pub fn is_setups(variable: &ProxyVariable<'_>) -> bool {
+    variable.file.starts_with(paths::SERVICE_VARIABLES)
+}
+
+/// How to have setup replace the variable, if it can.
+pub fn replace_by_setup(variable: &ProxyVariable<'_>) -> Option<String> {
+    match variable.file.to_str() {
+        Some(static_pod::API_SERVER) => None,
+        Some(file @ docker::DAEMON_JSON) => {
+            Some(format!("remove `proxies` from {file} and run `firsthop setup`"))
+        }
+        _ => Some("run `firsthop setup`".into()),
+    }
+}
+
+/// How to keep `entries` away from the proxy that `proxy` names.
+pub fn exempt(program: &Program, proxy: ProxyVariable<'_>, entries: &str) -> String {
+    let list = program.lists().next().unwrap_or(proxy);
+    let by_hand = (!is_setups(&list))
+        .then(|| format!("add {entries} to NO_PROXY in {}", list.file.display()));
+    replace_by_setup(&proxy).into_iter().chain(by_hand).collect::<Vec<_>>().join("; or ")
+}
+
+/// How to take an entry out of the program's `NO_PROXY`.
+pub fn narrow_list(program: &Program) -> String {
+    match program.lists().next().filter(|list| !is_setups(list)) {
+        Some(list) => format!("remove or narrow that entry in {}", list.file.display()),
+        None => format!(
+            "remove or narrow that entry in the NO_PROXY that {} has of its own, and run \
+             `firsthop setup` again",
+            program.name()
+        ),
+    }
+}

@@ -1,0 +1,13 @@
+//! The checks. Each file is named for the first word of the ids that it reports, or for a part of
+//! them that needs a file of its own.
+
+pub mod api;
+pub mod cluster;
+pub mod daemon;
+pub mod daemon_network;
+pub mod node;
+pub mod service;
+pub mod service_no_proxy;
+pub mod target;
+pub mod upstream;
+mod upstream_login;

@@ -1,0 +1,79 @@
+//! A proxy to be examined: an upstream of firsthop, or one that a service uses by itself.
+
+use std::sync::Arc;
+
+use crate::config::{self, Auth, Config, Credentials, Pac, ProxyUrl, Traffic};
+use crate::gateway::Explanation;
+use crate::net::Dialer;
+use crate::node::proxy_variables::ProxyVariable;
+use crate::upstream::{self, Upstream};
+
+pub struct Proxy {
+    pub url: ProxyUrl,
+    pub settings: config::Upstream,
+    pub named_by: NamedBy,
+}
+
+/// This decides what can be done about a fault.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NamedBy {
+    Configuration,
+    PacScript,
+    /// The service talks to it directly, and so without firsthop's settings.
+    Service,
+}
+
+impl Proxy {
+    /// Gives `None` for the upstream `direct`.
+    pub fn configured(settings: &config::Upstream) -> Option<Self> {
+        let (url, named_by) = (settings.url.clone()?, NamedBy::Configuration);
+        Some(Self { url, settings: settings.clone(), named_by })
+    }
+
+    pub fn of_script(url: ProxyUrl, pac: &Pac) -> Self {
+        let settings = config::Upstream {
+            url: Some(url.clone()),
+            origin: "the PAC script".into(),
+            credentials: pac.credentials.clone(),
+            ca_file: pac.ca_file.clone(),
+            ..config::Upstream::default()
+        };
+        Self { url, settings, named_by: NamedBy::PacScript }
+    }
+
+    pub fn of_service(variable: ProxyVariable<'_>) -> Option<Self> {
+        let (url, credentials) = ProxyUrl::parse(variable.value).ok()?;
+        let settings = config::Upstream {
+            url: Some(url.clone()),
+            origin: format!("{variable} in {}", variable.file.display()),
+            use_for: match variable.name.eq_ignore_ascii_case("HTTP_PROXY") {
+                true => Traffic::Requests,
+                false => Traffic::Tunnels,
+            },
+            // Go programs know no other scheme.
+            credentials: Credentials { auth: Auth::Basic, ..credentials },
+            ..config::Upstream::default()
+        };
+        Some(Self { url, settings, named_by: NamedBy::Service })
+    }
+
+    /// The proxies that a route leads to.
+    pub fn urls_in(explanation: &Explanation) -> impl Iterator<Item = ProxyUrl> {
+        let labels = explanation.upstreams.iter().filter(|label| *label != "direct");
+        labels.flat_map(|label| ProxyUrl::parse(label)).map(|(url, _)| url)
+    }
+
+    /// A client for it that shares no state with any other. This reads its certificate files.
+    pub fn client(&self, config: &Config, dialer: &Arc<Dialer>) -> Result<Arc<Upstream>, String> {
+        let context = upstream::Context::new(config, dialer.clone());
+        Upstream::new(self.url.clone(), self.settings.clone(), &context)
+    }
+
+    /// Where its login is set.
+    pub fn login_place(&self) -> &str {
+        match self.named_by {
+            NamedBy::PacScript => "[pac_credentials]",
+            NamedBy::Configuration | NamedBy::Service => &self.settings.origin,
+        }
+    }
+}

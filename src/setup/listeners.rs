@@ -1,0 +1,52 @@
+//! The listeners that `--pods` and `--transparent` need.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use super::output::usage;
+use crate::command::Error;
+use crate::config::{Config, DEFAULT_LISTEN, Listen};
+use crate::node::paths::PODS_ADDRESS;
+
+/// The ranges in which containers get their addresses. The firewall's table keeps out other hosts
+/// in these ranges.
+const PRIVATE: &str = "10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.168.0.0/16 fc00::/7";
+
+/// Adds the pods' listener to `config`, on the port of the first other one, and gives its address.
+pub fn add_for_pods(config: &mut Config) -> Result<SocketAddr, Error> {
+    config.listen.retain(|listen| listen.address.ip() != PODS_ADDRESS);
+    let mut fixed = config.listen.iter().map(|it| it.address).filter(|it| it.port() != 0);
+    let port = fixed.clone().next().map_or(DEFAULT_LISTEN.port(), |it| it.port());
+    if let Some(all) = fixed.find(|it| it.ip().is_unspecified() && it.port() == port) {
+        return Err(usage(format_args!(
+            "--pods needs a listener of its own, which {all} overlaps; listen on single addresses"
+        )));
+    }
+    let address = SocketAddr::new(PODS_ADDRESS.into(), port);
+    config.listen.push(Listen { address, allow: Vec::new(), pods: true });
+    Ok(address)
+}
+
+/// Fits the listeners of `--transparent` to what a redirection needs.
+pub fn fit_for_redirection(config: &mut Config) -> Result<(), Error> {
+    let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    let port = config.transparent.first().map(|listen| listen.address.port());
+    for Listen { address, allow, .. } in &mut config.transparent {
+        // The kernel redirects to no other loopback address.
+        let is_localhost =
+            address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST;
+        if !(address.ip().is_unspecified() || is_localhost)
+            || address.port() == 0
+            || Some(address.port()) != port
+        {
+            return Err(usage(
+                "setup redirects to one fixed port: give --transparent alone, or as [::]:PORT, \
+                 or as 127.0.0.1:PORT to leave containers out",
+            ));
+        }
+        if address.ip().is_unspecified() {
+            *allow = PRIVATE.split(' ').flat_map(str::parse).collect();
+            address.set_ip(if has_ipv6 { address.ip() } else { Ipv4Addr::UNSPECIFIED.into() });
+        }
+    }
+    Ok(())
+}
