@@ -7,9 +7,10 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tracing::level_filters::LevelFilter;
 
 use crate::admin::client;
-use crate::command::{Error, Sources, block_on, json_line, print, warn};
+use crate::admin::explain::sentence;
+use crate::command::{Error, Sources, block_on, json_line, parse_targets, print, warn};
 use crate::config::{Admin, Config, Log, Needs};
-use crate::gateway::{self, Explanation, Gateway, Own, Question};
+use crate::gateway::{self, Destination, Explanation, Gateway, OwnAddresses};
 use crate::{discover, telemetry};
 
 /// Say which way each target would go, and by which rule, without connecting to it
@@ -25,23 +26,23 @@ pub struct Explain {
 }
 
 impl Explain {
-    pub fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
+    pub(super) fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
         let config = sources.load(Needs::Settings)?;
         // Discovery tells of the sources that it cannot read in the log.
         telemetry::log::configure(Log {
             level: config.log.level.min(LevelFilter::WARN),
             ..config.log
         });
-        let questions = questions(&self.targets)?;
+        let destinations = parse_targets(&self.targets)?;
         // The daemon knows nothing of rules that are being tried out on this command line.
         let admin = config
             .admin
             .clone()
             .filter(|_| sources.flags.admin.is_some() || !sources.flags.has_routing());
         let explanations = block_on(async {
-            match ask_daemon(admin, &questions).await {
+            match ask_daemon(admin, &destinations).await {
                 Some(explanations) => Ok(explanations),
-                None => work_out(config, &questions).await,
+                None => work_out(config, &destinations).await,
             }
         })?;
         let line = |explanation| {
@@ -51,18 +52,16 @@ impl Explain {
     }
 }
 
-pub use crate::admin::explain::sentence;
-pub fn questions(targets: &[String]) -> Result<Vec<Question>, crate::config::Error> {
-    crate::command::parse_targets(targets)
-}
-
-async fn ask_daemon(admin: Option<Admin>, questions: &[Question]) -> Option<Vec<Explanation>> {
+async fn ask_daemon(
+    admin: Option<Admin>,
+    destinations: &[Destination],
+) -> Option<Vec<Explanation>> {
     let admin = admin?;
     let mut explanations = Vec::new();
-    for question in questions {
+    for destination in destinations {
         let path = format!(
             "/explain?target={}",
-            utf8_percent_encode(&question.to_string(), NON_ALPHANUMERIC)
+            utf8_percent_encode(&destination.to_string(), NON_ALPHANUMERIC)
         );
         let answer = client::json(&admin, &path).await.inspect_err(|why| {
             warn(format_args!(
@@ -74,13 +73,18 @@ async fn ask_daemon(admin: Option<Admin>, questions: &[Question]) -> Option<Vec<
     Some(explanations)
 }
 
-async fn work_out(mut config: Config, questions: &[Question]) -> Result<Vec<Explanation>, Error> {
+async fn work_out(
+    mut config: Config,
+    destinations: &[Destination],
+) -> Result<Vec<Explanation>, Error> {
     // No route depends on a client certificate, whose key may be root's alone.
     config.upstreams.iter_mut().for_each(|upstream| upstream.client = None);
     let config = Arc::new(config);
     let learned = discover::survey(&config, gateway::connector(&config)?).await;
-    let own = Own { listeners: config.addresses(), admin: None };
+    let own = OwnAddresses { listeners: config.addresses(), admin: None };
     let gateway = Gateway::as_if_at(own, &config, learned)?;
-    Ok(futures_util::future::join_all(questions.iter().map(|question| gateway.explain(question)))
-        .await)
+    Ok(futures_util::future::join_all(
+        destinations.iter().map(|destination| gateway.explain(destination)),
+    )
+    .await)
 }

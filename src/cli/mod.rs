@@ -5,7 +5,7 @@ mod discover;
 mod doctor;
 mod env;
 mod exec;
-pub mod explain;
+mod explain;
 mod generate;
 mod health;
 mod locate;
@@ -83,7 +83,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// The same usage error, about arguments that have lost their passwords: clap quotes a stray one.
+/// The same usage error with passwords hidden, as clap quotes the argument that it rejects.
 fn masked(error: clap::Error) -> clap::Error {
     let mask = |argument: std::ffi::OsString| {
         let argument = argument.to_string_lossy();

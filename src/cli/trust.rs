@@ -1,7 +1,6 @@
 //! `firsthop trust`: adds the listener's CA to a kubeconfig.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt as _, chown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -12,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::command::{Error, Sources, print, warn};
 use crate::config::{self, Config, Needs};
 use crate::net::tls::{CA_FILE, files};
-use crate::sys::file::write_atomic;
+use crate::sys::file;
 use crate::text;
 
 const DATA: &str = "certificate-authority-data";
@@ -105,8 +104,8 @@ fn add(path: &Path, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>
     };
 
     let before = fs::metadata(&path)?;
-    write_atomic(&path, new_text.as_bytes(), before.mode() & 0o777)?;
-    chown(&path, Some(before.uid()), Some(before.gid()))?;
+    file::write_atomic(&path, new_text.as_bytes(), file::mode(&before))?;
+    file::set_owner(&path, file::owner(&before))?;
     Ok("it now trusts firsthop")
 }
 

@@ -16,4 +16,3 @@ mod watchdog;
 pub use self::life::{run, runtime};
 pub use self::serving::Daemon;
 pub use self::validate::validate;
-pub use crate::command::Error;
