@@ -7,6 +7,7 @@ mod cluster;
 mod discovery;
 mod doctor;
 mod guards;
+mod kubeadm;
 mod pac;
 mod package;
 mod service;

@@ -9,12 +9,12 @@ use crate::support::*;
 
 const TOP: &str = env!("CARGO_MANIFEST_DIR");
 const CONFIG: &str = "/etc/firsthop/config.toml";
-const REGISTRY: &str = "registry.web.example";
 
 #[test]
 fn deb_carries_a_pull_after_one_command_and_leaves_no_trace() {
     let lab = Lab::new();
     let registry = Registry::start(&lab);
+    let digest = registry.push("app:1", "head -c 8M /dev/urandom >root/data", &json!({}));
     let squid = lab.squid().basic("ann", "secret").start();
     let machine = Machine::boot(&lab, Format::Deb);
     let bare = machine.tree();
@@ -28,8 +28,8 @@ fn deb_carries_a_pull_after_one_command_and_leaves_no_trace() {
 
     let answer = machine.pull();
     assert!(answer.contains("grpc-status: 0"), "{answer}");
-    let layer = format!("ctr --namespace k8s.io content get {} | sha256sum", registry.layer);
-    assert!(machine.sh(&layer).starts_with(&registry.layer["sha256:".len()..]));
+    let layer = format!("ctr --namespace k8s.io content get {digest} | sha256sum");
+    assert!(machine.sh(&layer).starts_with(&digest["sha256:".len()..]));
     let unit = machine.systemd.property("firsthop", "FragmentPath");
     assert_eq!(unit, "/usr/lib/systemd/system/firsthop.service");
 
@@ -244,59 +244,5 @@ impl<'a> Machine<'a> {
                 -o -printf '%p %y %m %U:%G %l\n'
             find /etc /usr/lib/systemd/system -type f -exec cksum {} +");
         list.lines().map(String::from).collect()
-    }
-}
-
-/// Debian's registry on `internet`, holding `app:1`.
-struct Registry {
-    /// The digest of the image's one layer.
-    layer: String,
-    _process: Process,
-}
-
-impl Registry {
-    fn start(lab: &Lab) -> Self {
-        let host = &lab.internet;
-        lab.corp.add_name(REGISTRY, ORIGIN_IP);
-        host.add_name(REGISTRY, ORIGIN_IP);
-        let Identity { cert, key } = lab.web_ca.server(&[REGISTRY]);
-        let config = json!({
-            "version": 0.1,
-            "storage": {"filesystem": {"rootdirectory": host.path("images")}},
-            "http": {"addr": ":443", "tls": {"certificate": cert, "key": key}},
-        });
-        let config = host.write("registry.yml", config.to_string());
-        let process = host.program("docker-registry").args(["serve", &config]).spawn();
-        process.wait_for_port(443);
-
-        let curl = || host.program("curl").args(["--fail", "--cacert", &lab.web_ca.path]);
-        let put = |url: &str, kind: &str, bytes: &[u8]| {
-            let curl = curl().args(["--request", "PUT", "--data-binary", "@-", url]).stdin(bytes);
-            curl.args(["--header", &format!("Content-Type: {kind}")]).run().stdout();
-        };
-        let blob = |kind: &str, bytes: &[u8]| {
-            let digest = format!("sha256:{}", sha256(bytes));
-            let begin = curl().args(["--request", "POST", "--write-out", "%header{location}"]);
-            let url = begin.arg(format!("https://{REGISTRY}/v2/app/blobs/uploads/")).run().stdout();
-            put(&format!("{url}&digest={digest}"), "application/octet-stream", bytes);
-            let kind = format!("application/vnd.oci.image.{kind}");
-            json!({"mediaType": kind, "digest": digest, "size": bytes.len()})
-        };
-        let pack = "head -c 8M /dev/urandom >data && tar -cf layer.tar data";
-        host.program("sh").args(["-c", pack]).run().stdout();
-        let layer = blob("layer.v1.tar", &fs::read(host.path("layer.tar")).unwrap());
-        let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-        let root = json!({"type": "layers", "diff_ids": [layer["digest"]]});
-        let config = json!({"os": "linux", "architecture": architecture, "rootfs": root});
-        let config = blob("config.v1+json", config.to_string().as_bytes());
-        let kind = "application/vnd.oci.image.manifest.v1+json";
-        let manifest =
-            json!({"schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer]});
-        put(
-            &format!("https://{REGISTRY}/v2/app/manifests/1"),
-            kind,
-            manifest.to_string().as_bytes(),
-        );
-        Self { layer: layer["digest"].as_str().unwrap().into(), _process: process }
     }
 }

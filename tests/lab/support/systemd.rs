@@ -21,6 +21,8 @@ pub struct Systemd {
 impl Systemd {
     pub fn boot(host: &Host) -> Self {
         let cgroup = Cgroup::new();
+        let var = host.fresh_path("var");
+        fs::create_dir(&var).unwrap();
         let init = host
             .program("sh")
             .args(["-ec", r#"echo $$ >"$0/cgroup.procs"; exec "$@""#])
@@ -28,6 +30,7 @@ impl Systemd {
             .args(["unshare", "--mount", "--pid", "--uts", "--ipc", "--cgroup", "--kill-child"])
             .args(["sh", "-c", include_str!("systemd.sh"), "systemd"])
             .args([env!("CARGO_BIN_EXE_firsthop"), concat!(env!("CARGO_MANIFEST_DIR"), "/systemd")])
+            .arg(var)
             .spawn();
         let pid = init.wait_for("its id", || init.stdout().strip_suffix('\n')?.parse().ok());
         let systemd = Self { host: host.clone(), pid, init, _cgroup: cgroup };

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Pid 1 of fresh namespaces: builds a machine in which nothing outside can be changed, and boots it.
 set -eu
-binary=$1 units=$2
+binary=$1 units=$2 var=$3
 
 [ $$ = 1 ]
 # /proc is still the outer one, so this is the id by which the test knows this process.
@@ -22,6 +22,7 @@ for dir in /etc /usr; do
 done
 # From here on, /etc and /usr are copies.
 rm -rf /etc/resolv.conf /etc/firsthop /etc/credstore /etc/systemd /etc/fstab
+hostname >/etc/hostname
 echo "$names" >/etc/hosts
 echo "$resolver" >/etc/resolv.conf
 echo "$switch" >/etc/nsswitch.conf
@@ -45,8 +46,10 @@ mkdir /run/lab/dev/pts /run/lab/dev/shm
 mount -n -t devpts -o newinstance,ptmxmode=666 devpts /run/lab/dev/pts
 ln -s pts/ptmx /run/lab/dev/ptmx
 mount -n --move /run/lab/dev /dev
+# It is on disk, because containerd's overlays need that.
+mount -n --bind "$var" /var
+mount -n -o remount,bind,rw /var
 mount -n -t tmpfs tmpfs /tmp
-mount -n -t tmpfs -o mode=755 tmpfs /var
 mkdir -m 1777 /var/tmp
 mkdir /var/lib /var/log
 ln -s /run /var/run
