@@ -1,4 +1,9 @@
 //! One QuickJS engine with a script loaded. Everything here blocks.
+//!
+//! QuickJS checks its deadline once in 10,000 steps, so a loop around a costly built-in function,
+//! such as a search in a huge string, can hold its thread past the deadline. The request still
+//! fails on time, but if as many URLs do this as there are threads, others that need the script
+//! fail too.
 
 use std::cell::RefCell;
 use std::rc::Rc;

@@ -1,5 +1,10 @@
 // The functions that a script may call. Where Netscape's specification and the browsers differ,
 // these follow the browsers, since scripts are tested there. `native` is in helpers.rs.
+//
+// For an unknown name, `dnsResolve` gives null and `dnsResolveEx` gives "". `isInNet` looks a name
+// up, while `isInNetEx` takes only addresses. `sortIpAddressList` gives false for a list that is
+// malformed or over 64 KiB. `timeRange(22, 0, 6, 0)` wraps around midnight, but as in browsers,
+// `timeRange(22, 6)` does not.
 (native => {
   const DAYS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"];
   const MONTHS = "JAN FEB MAR APR MAY JUN JUL AUG SEP OCT NOV DEC".split(" ");

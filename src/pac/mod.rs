@@ -4,6 +4,11 @@
 //! (`fetch`) or the stored copy (`store`). A `script` shares a `pool` of `worker` threads among its
 //! callers. Each worker has an `engine`, and `control` lets the caller stop a run or answer its
 //! lookups. Scripts never run on the threads that carry traffic.
+//!
+//! The script is read in the background at start, on a reload and every `pac_refresh`, and its top
+//! level runs again each time. After a failure the last good script stays in force, and the next
+//! try comes after a second, doubling to thirty. The stored copy serves after a restart until the
+//! same source gives a new one. `resolve = false` does not apply to a script's own lookups.
 
 mod arguments;
 mod control;
