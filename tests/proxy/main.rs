@@ -13,6 +13,7 @@ mod files;
 mod forwarding;
 mod lifecycle;
 mod limits;
+mod manual;
 mod pac;
 mod routing;
 mod setup;
