@@ -1,12 +1,11 @@
 //! `firsthop discover`: follows the cluster as root, for a daemon that is not.
 
 use std::process::ExitCode;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use crate::command::{Error, Sources, block_on};
 use crate::config::{Config, Needs};
-use crate::discover::{self, Connect};
-use crate::failure::{Cause, Failure};
+use crate::discover;
 use crate::sys::manager::{self, Notice};
 use crate::sys::signal::{Signal, Signals};
 use crate::{gateway, telemetry};
@@ -43,23 +42,12 @@ impl Discover {
                     let file = discover::published_file(&config);
                     tracing::info!(file = %file.display(), "{news}");
                 };
-                match discover::publish(&config, connect(&config), ready, next_config()).await? {
+                let dialer = gateway::api_dialer(&config);
+                match discover::publish(&config, dialer, ready, next_config()).await? {
                     Some(next) => (config, news) = (next, "reloaded"),
                     None => return Ok(ExitCode::SUCCESS),
                 }
             }
         })
     }
-}
-
-/// Only a public API server needs a gateway. Until then, root runs no PAC script.
-fn connect(config: &Arc<Config>) -> Connect {
-    let config = config.clone();
-    let connector = LazyLock::new(move || {
-        gateway::connector(&config).map_err(|why| Failure::here(Cause::Unconfigured, why))
-    });
-    Arc::new(move |target| match &*connector {
-        Ok(connect) => connect(target),
-        Err(failure) => Box::pin(std::future::ready(Err(failure.clone()))),
-    })
 }

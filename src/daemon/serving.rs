@@ -11,7 +11,7 @@ use super::validate;
 use crate::admin::Instance;
 use crate::command::Error;
 use crate::config::{self, Config, Listen, User};
-use crate::discover::{Connect, Discovery};
+use crate::discover::{ApiDialer, Discovery};
 use crate::gateway::{Connector, Gateway};
 use crate::inbound::{ClientPolicy, Inbound, Snapshot};
 use crate::net::Resolver;
@@ -145,7 +145,7 @@ fn prepare(
     inherited: Vec<BoundSocket>,
     old: Option<(&Parts, &Snapshot)>,
     is_successor: bool,
-    connect: Connect,
+    connect: Arc<dyn ApiDialer>,
 ) -> Result<(Parts, Snapshot), Error> {
     let (config, (old, old_snapshot)) = (Arc::new(config), old.unzip());
     let resolver = old.map_or_else(|| Resolver::persistent(&config), |old| old.resolver.clone());

@@ -1,4 +1,5 @@
-//! Sleeps until a link, a file or the API has news; then updates the fact store and tells the daemon.
+//! Sleeps until a link, a file or the API has news, hands it to the fact store, and passes on what
+//! changed. All of discovery's waiting, writing and logging starts here.
 
 use std::collections::BTreeSet;
 use std::future::pending;
@@ -9,29 +10,30 @@ use std::time::Duration;
 use std::{io, mem};
 
 use tokio::sync::{mpsc, watch};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::kube::{Access, Api, Route, Update};
-use super::scan::{Scan, Scanner};
-use super::state::{self, State};
-use super::store::FactStore;
-use super::{Connect, Learned, SourceStatus, host, published_file};
+use super::dialer::{ApiDialer, DialerHandle};
+use super::host;
+use super::kube::Api;
+use super::learned::Learned;
+use super::lock::Lock;
+use super::scan::Scanner;
+use super::state::{self, published_file};
+use super::status::SourceStatus;
+use super::store::{Event, FactStore};
 use crate::config::Config;
-use crate::sys::inotify::{Trail, Watcher};
+use crate::sys::inotify::{WatchList, Watcher};
 use crate::sys::interfaces::Changes;
 use crate::sys::memory;
-use crate::target::Host;
 
 /// Lets a burst of changes arrive, so that it costs one new table.
 const PAUSE: Duration = Duration::from_millis(50);
-/// How long a rule outlasts the file that gave it.
-const GRACE: Duration = Duration::from_secs(3);
 /// For what the kernel does not announce, such as a new mount.
-const SAFETY_POLL: Duration = Duration::from_mins(1);
-/// How often to look where netlink or inotify is not to be had.
-const BLIND_POLL: Duration = Duration::from_secs(3);
-const SURVEY_LIMIT: Duration = Duration::from_secs(5);
+const SLOW_POLL: Duration = Duration::from_mins(1);
+/// How often to look where netlink or inotify is not to be had, or something is amiss.
+const FAST_POLL: Duration = Duration::from_secs(3);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
 const MANY_RULES: usize = 2000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,22 +47,26 @@ pub struct Engine {
     purpose: Purpose,
     scanner: Scanner,
     store: FactStore,
-    trail: Trail,
-    route: Route,
-    access: Option<Access>,
-    state_file: Option<PathBuf>,
-    saving: JoinSet<io::Result<()>>,
+    /// The paths on which the last scan depended, until they are watched.
+    unwatched: WatchList,
+    dialer: DialerHandle,
+    needs_rules: bool,
     learned: watch::Sender<Arc<Learned>>,
     status: watch::Sender<Vec<SourceStatus>>,
+    state_file: Option<PathBuf>,
+    needs_saving: bool,
+    saving: JoinSet<io::Result<Option<Lock>>>,
+    /// How the last write went. A publisher's lock lives here, so a failure releases it.
+    saved: io::Result<Option<Lock>>,
+    /// A warning for each fact that is too dangerous to make a rule of.
     refusals: Vec<String>,
-    unsaved: Option<String>,
     /// A warning is logged once, and again only after it has been mended.
     warned: BTreeSet<String>,
 }
 
 impl Engine {
     /// Takes a first look at everything but the API.
-    pub fn new(config: &Config, connect: Connect, purpose: Purpose) -> Self {
+    pub fn new(config: &Config, dialer: Arc<dyn ApiDialer>, purpose: Purpose) -> Self {
         let (scanner, state_file) = places(config, purpose);
         let stored =
             state_file.as_ref().map(|path| state::recall(path, purpose != Purpose::Survey));
@@ -68,33 +74,31 @@ impl Engine {
         let mut engine = Self {
             purpose,
             scanner,
-            store: FactStore::new(stored.unwrap_or_default()),
-            trail: Trail::new(),
-            route: Route::new(config, connect, learned.subscribe()),
-            access: None,
-            state_file,
-            saving: JoinSet::new(),
+            store: FactStore::new(stored.unwrap_or_default(), Instant::now()),
+            unwatched: WatchList::new(),
+            dialer: DialerHandle::new(dialer, learned.subscribe()),
+            needs_rules: true,
             learned,
             status: watch::Sender::default(),
+            state_file,
+            needs_saving: false,
+            saving: JoinSet::new(),
+            saved: Ok(None),
             refusals: Vec::new(),
-            unsaved: None,
             warned: BTreeSet::new(),
         };
-        engine.store.note_interfaces(host::interfaces());
-        engine.note(engine.scanner.scan(None), true);
+        engine.look();
         engine.announce();
         engine
     }
 
     /// Counts from the next [`Self::follow`] on.
-    pub fn reconfigure(&mut self, config: &Config, connect: Connect) {
+    pub fn reconfigure(&mut self, config: &Config) {
         if self.scanner.kubeconfig != config.discovery.kubeconfig {
-            self.access = None;
-            self.store.await_api(&[], None);
+            self.tell(Event::KubeconfigSettingChanged);
         }
         (self.scanner, self.state_file) = places(config, self.purpose);
-        self.route = Route::new(config, connect, self.learned.subscribe());
-        self.store.stored_changed = true;
+        self.needs_saving = true;
     }
 
     pub fn subscribe(&self) -> (watch::Receiver<Arc<Learned>>, watch::Receiver<Vec<SourceStatus>>) {
@@ -102,76 +106,75 @@ impl Engine {
     }
 
     pub async fn survey(mut self) -> (Learned, Vec<SourceStatus>) {
-        if let Some(access) = self.access.clone() {
-            let (sender, mut updates) = mpsc::channel(1);
-            let _api = Api::list_once(access, &self.route, &sender);
-            drop(sender);
+        if let Some(access) = self.store.access() {
+            let (_api, mut updates) = Api::list_once(access, &self.dialer);
             let gather = async {
                 while let Some(update) = updates.recv().await {
-                    self.store.apply(update);
+                    self.tell(Event::Api(update));
                 }
             };
-            if timeout(SURVEY_LIMIT, gather).await.is_err() {
-                tracing::warn!("discovery: the API did not answer in full within {SURVEY_LIMIT:?}");
+            if timeout(SURVEY_TIMEOUT, gather).await.is_err() {
+                tracing::warn!("discovery: the API did not answer in full in {SURVEY_TIMEOUT:?}");
             }
             self.announce();
         }
-        let learned = self.store.learn(&self.learned.borrow()).0;
+        let (learned, _) = self.store.learn(&self.learned.borrow());
         (Learned { first_list_pending: false, ..learned }, self.store.status())
     }
 
     pub async fn follow<T>(&mut self, stop: impl Future<Output = T>) -> T {
         let mut stop = pin!(stop);
         let (mut links, mut files) = (or_poll(Changes::subscribe()), or_poll(Watcher::new()));
-        let (sender, mut updates) = mpsc::channel(256);
-        let mut api = None::<Api>;
-        // The first look came before the subscriptions.
-        let (mut look_at, mut forget_at) = (Instant::now(), None);
-        self.watch_trail(&mut files);
+        let mut api = None::<(Api, mpsc::Receiver<_>)>;
+        // The first look came before the subscriptions, so it may be out of date.
+        let mut look_at = Instant::now();
+        self.watch_paths(&mut files);
         loop {
-            if let Some(access) = &self.access
-                && !api.as_ref().is_some_and(|api| api.renew(access))
+            if let Some(access) = self.store.access()
+                && !api.as_ref().is_some_and(|(api, _)| api.renew(access))
             {
-                drop(api.take());
-                while updates.try_recv().is_ok() {}
-                api = Some(Api::follow(access.clone(), &self.route, &sender));
+                api = Some(Api::follow(access, &self.dialer));
             }
             let mut batch = Vec::new();
+            let updates = api.as_mut().map(|(_, updates)| updates.recv_many(&mut batch, 256));
             tokio::select! {
                 stopped = &mut stop => return stopped,
-                _ = updates.recv_many(&mut batch, 256) => {
-                    batch.into_iter().for_each(|update| self.store.apply(update));
+                1.. = or_never(updates) => {
+                    batch.into_iter().for_each(|update| self.tell(Event::Api(update)));
                 }
                 news = or_never(links.as_ref().map(Changes::next)) => {
                     links = or_poll(news).and(links);
                     sleep(PAUSE).await;
-                    self.store.note_interfaces(host::interfaces());
+                    self.tell(Event::Interfaces(host::interfaces()));
                 }
                 news = or_never(files.as_ref().map(Watcher::next)) => {
                     files = or_poll(news).and(files);
                     look_at = look_at.min(Instant::now() + PAUSE);
-                    // What has gone just now gets its whole grace too.
-                    forget_at = None;
+                    self.tell(Event::FilesTouched);
                 }
-                () = sleep_until(forget_at.map_or(look_at, |at| look_at.min(at))) => {
-                    let forget = forget_at.take_if(|at| *at <= Instant::now()).is_some();
-                    let unsettled = self.look(forget).await;
-                    forget_at = forget_at.or(unsettled.then(|| Instant::now() + GRACE));
-                    look_at = Instant::now() + match self.watch_trail(&mut files) {
+                () = sleep_until(self.store.forget_at().map_or(look_at, |at| look_at.min(at))) => {
+                    self.look();
+                    // A write that failed gets another try.
+                    self.needs_saving |= self.saved.is_err() || self.has_lost_published_file();
+                    look_at = Instant::now() + match self.watch_paths(&mut files) {
                         true => PAUSE,
                         // At boot they may be on a disk that is yet to be mounted.
-                        false if self.store.awaits_credentials() => BLIND_POLL,
-                        false if links.is_some() && files.is_some() => SAFETY_POLL,
-                        false => BLIND_POLL,
+                        false if self.store.awaits_credentials() => FAST_POLL,
+                        false if links.is_some() && files.is_some() => SLOW_POLL,
+                        false => FAST_POLL,
                     };
                 }
                 Some(Ok(saved)) = self.saving.join_next() => {
-                    self.unsaved = saved.err().map(|error| error.to_string());
+                    // The daemon learns nothing until a publisher's write succeeds.
+                    if saved.is_err() && self.purpose == Purpose::Publish {
+                        look_at = look_at.min(Instant::now() + FAST_POLL);
+                    }
+                    self.saved = saved;
                     self.release_memory();
                 }
             }
             let rebuilt = self.announce();
-            if self.store.stored_changed && self.saving.is_empty() {
+            if self.needs_saving && self.saving.is_empty() {
                 self.start_saving();
             }
             if rebuilt {
@@ -181,78 +184,47 @@ impl Engine {
     }
 
     pub async fn save(&mut self) -> io::Result<()> {
-        self.saving.join_next().await;
+        let _earlier = self.saving.join_next().await;
         self.start_saving();
-        self.saving.join_next().await.unwrap_or(Ok(Ok(())))?
+        self.saved = Ok(self.saving.join_next().await.transpose()?.transpose()?.flatten());
+        Ok(())
     }
 
-    /// Leaves word in the published file that nobody keeps it up to date.
+    /// Leaves word in the published file that nobody keeps it up to date, for a daemon of a
+    /// release that does not look at the lock.
     pub async fn resign(&mut self) -> io::Result<()> {
-        self.store.await_api(&[], self.learned.borrow().api_server.clone());
-        let status = self.status.borrow().clone();
-        self.announce();
-        self.status.send_replace(status);
         self.status.send_modify(|sources| {
-            for source in sources {
-                (source.in_step, source.detail) = (false, "`firsthop discover` has stopped".into());
-            }
+            sources.iter_mut().for_each(|it| it.abandon("`firsthop discover` has stopped"));
         });
         self.save().await
     }
 
-    async fn look(&mut self, forget: bool) -> bool {
-        self.store.note_interfaces(host::interfaces());
-        // A write that failed gets another try.
-        self.store.stored_changed |= self.unsaved.is_some();
-        let (scanner, seen) = (self.scanner.clone(), self.store.published_hash());
-        spawn_blocking(move || scanner.scan(seen)).await.is_ok_and(|scan| self.note(scan, forget))
+    fn tell(&mut self, event: Event) {
+        let effects = self.store.on(event, Instant::now());
+        effects.changed.iter().for_each(|source| tracing::debug!("discovery: {source} changed"));
+        self.needs_rules |= effects.rebuild;
+        self.needs_saving |= !effects.changed.is_empty();
     }
 
-    /// Says whether a later look with `forget` is called for.
-    fn note(&mut self, scan: Scan, forget: bool) -> bool {
-        self.trail = scan.trail;
-        self.store.note_host(scan.host);
-        self.store.note_published(scan.published);
-        let mut unsettled = false;
-        for (source, reading) in scan.readings {
-            unsettled |= self.store.note_reading(source, reading, forget);
-        }
-        // Credentials that vanish, or are caught half written, may well still be good.
-        let old = self.access.as_ref();
-        let is_news = |new: &Access| match old {
-            Some(old) if old.continues(new) => new.is_usable() || !old.is_usable(),
-            _ => new.is_usable() || !scan.access_problems.iter().any(|problem| problem.denied),
-        };
-        if let Some(access) = scan.access.filter(is_news) {
-            if !old.is_some_and(|old| old.continues(&access)) {
-                let server = self.route.server_facts_now(&access.kubeconfig, self.store.server());
-                self.store.apply(Update::Server(server));
-                let server = &access.kubeconfig.server;
-                let name = match &server.target.host {
-                    Host::Name(name) if !server.proxied => Some(name.clone()),
-                    _ => None,
-                };
-                self.store.await_api(access.kinds, name);
-            }
-            self.access = Some(access);
-        }
-        let lists_nodes = self.access.as_ref().is_some_and(|access| access.lists_nodes);
-        let expects_nodes = lists_nodes || scan.expects_nodes;
-        self.store.note_access(&scan.access_problems, self.access.is_some(), expects_nodes);
-        unsettled
+    fn look(&mut self) {
+        self.tell(Event::Interfaces(host::interfaces()));
+        let mut scan = self.scanner.scan(self.store.published_hash());
+        self.unwatched = mem::take(&mut scan.watch_list);
+        self.tell(Event::Scanned(scan.into()));
     }
 
     /// Says whether a change may have been missed.
-    fn watch_trail(&mut self, watcher: &mut Option<Watcher>) -> bool {
-        let trail = mem::take(&mut self.trail);
-        let grew = watcher.as_mut().and_then(|watcher| or_poll(watcher.follow(trail)));
+    fn watch_paths(&mut self, watcher: &mut Option<Watcher>) -> bool {
+        let paths = mem::take(&mut self.unwatched);
+        let grew = watcher.as_mut().and_then(|watcher| or_poll(watcher.follow(paths)));
         watcher.take_if(|_| grew.is_none());
         grew == Some(true)
     }
 
-    /// Says whether the rules were made anew.
+    /// Passes the rules and the status on, and logs what is new. Says whether rules were made.
     fn announce(&mut self) -> bool {
-        let rebuild = mem::take(&mut self.store.rules_changed);
+        let is_publisher = self.purpose == Purpose::Publish;
+        let rebuild = mem::take(&mut self.needs_rules);
         if rebuild {
             self.release_memory();
             let learned;
@@ -260,6 +232,7 @@ impl Engine {
             if learned != **self.learned.borrow() {
                 let rules = learned.rules.len();
                 self.learned.send_replace(Arc::new(learned));
+                self.needs_saving |= is_publisher;
                 tracing::debug!(rules, "discovered rules changed");
             }
         }
@@ -273,12 +246,12 @@ impl Engine {
             }
         }
         if status != *self.status.borrow() {
-            self.store.stored_changed |= self.purpose == Purpose::Publish;
+            self.needs_saving |= is_publisher;
             self.status.send_replace(status);
         }
 
-        let warnings =
-            self.store.warnings().chain(self.refusals.iter().chain(&self.unsaved).cloned());
+        let unsaved = self.saved.as_ref().err().map(ToString::to_string);
+        let warnings = self.store.warnings().chain(self.refusals.iter().cloned()).chain(unsaved);
         let old = mem::replace(&mut self.warned, warnings.collect());
         self.warned.difference(&old).for_each(|warning| tracing::warn!("{warning}"));
         rebuild
@@ -291,16 +264,21 @@ impl Engine {
         }
     }
 
+    /// Whether someone has removed or replaced the file that this process publishes.
+    fn has_lost_published_file(&self) -> bool {
+        self.purpose == Purpose::Publish && !self.state_file.as_deref().is_some_and(Lock::is_held)
+    }
+
     fn start_saving(&mut self) {
-        self.store.stored_changed = false;
+        self.needs_saving = false;
         let Some(path) = self.state_file.clone() else { return };
-        let mut status = self.status.borrow().clone();
-        status.retain(|it| self.purpose == Purpose::Publish && FactStore::is_published(&it.source));
-        let mut state = State::new(self.store.stored(), self.store.follows_nodes(), status);
-        state.api_server = self.learned.borrow().api_server.as_ref().map(ToString::to_string);
-        state.first_list_pending = self.learned.borrow().first_list_pending;
-        let bytes = serde_json::to_vec(&state);
-        self.saving.spawn_blocking(move || state::write(&path, &bytes?));
+        if self.purpose == Purpose::Publish {
+            let bytes = serde_json::to_vec(&self.store.publication(&self.status.borrow()));
+            self.saving.spawn_blocking(move || state::publish(&path, &bytes?).map(Some));
+        } else {
+            let bytes = serde_json::to_vec(&self.store.state());
+            self.saving.spawn_blocking(move || state::write(&path, &bytes?).map(|()| None));
+        }
     }
 }
 
@@ -325,7 +303,7 @@ fn places(config: &Config, purpose: Purpose) -> (Scanner, Option<PathBuf>) {
 
 fn or_poll<T>(subscription: io::Result<T>) -> Option<T> {
     let warn = |error| {
-        tracing::warn!("discovery cannot wait for changes: {error}; looking every {BLIND_POLL:?}");
+        tracing::warn!("discovery cannot wait for changes: {error}; looking every {FAST_POLL:?}");
     };
     subscription.map_err(warn).ok()
 }

@@ -1,5 +1,10 @@
 //! Default networks that a worker assumes because its disk does not name the real ones. People
 //! move those ranges away from corporate ones, so the API's word displaces them.
+//!
+//! | Default | Displaced by | Stays while it contains |
+//! |---|---|---|
+//! | Pod network | A Node's pod CIDR | A Node's pod CIDR, an attached subnet or a known host |
+//! | Service network | What [`Provenance::defines_services`] | A known host, such as the DNS |
 
 use super::trust;
 use crate::node::facts::{Fact, Facts};

@@ -3,7 +3,8 @@
 use std::hash::{BuildHasher as _, RandomState};
 use std::path::{Path, PathBuf};
 
-use super::kube::{Access, Kind};
+use super::kube::{ApiAccess, Kind};
+use super::lock::Lock;
 use super::state::{self, State};
 use super::{guess, host};
 use crate::node::distribution::Distribution;
@@ -11,7 +12,7 @@ use crate::node::facts::Facts;
 use crate::node::files::{Files, Problem};
 use crate::node::kubeconfig::Kubeconfig;
 use crate::node::reading::{KubeconfigPath, Reading};
-use crate::sys::inotify::Trail;
+use crate::sys::inotify::WatchList;
 
 #[derive(Clone)]
 pub struct Scanner {
@@ -27,14 +28,16 @@ pub struct Scan {
     pub host: Facts,
     /// One for each distribution, empty if it is not installed.
     pub readings: Vec<(&'static str, Reading)>,
-    pub access: Option<Access>,
+    pub access: Option<ApiAccess>,
     /// What is wrong with the kubeconfigs that were tried.
     pub access_problems: Vec<Problem>,
     /// Whether credentials that may list Nodes are to be expected.
     pub expects_nodes: bool,
     /// `Ok(None)` if it is missing or has not changed.
     pub published: Result<Option<Published>, Problem>,
-    pub trail: Trail,
+    pub is_published_locked: bool,
+    /// The paths on which all this depended.
+    pub watch_list: WatchList,
 }
 
 pub struct Published {
@@ -70,11 +73,19 @@ impl Scanner {
             let cause = "does not exist yet".into();
             access_problems.push(Problem { path: path.clone(), cause, denied: false });
         }
-        let published =
-            self.published.as_ref().and_then(|path| self.read_published(files, path, seen));
+        let (published, is_published_locked) = self.read_published(files, seen).unwrap_or_default();
         let published = files.take_problems().pop().map_or(Ok(published), Err);
-        let trail = files.take_trail();
-        Scan { host, readings, access, access_problems, expects_nodes, published, trail }
+        let watch_list = files.take_watch_list();
+        Scan {
+            host,
+            readings,
+            access,
+            access_problems,
+            expects_nodes,
+            published,
+            is_published_locked,
+            watch_list,
+        }
     }
 
     /// The first kubeconfig whose credentials can be used, or else the first that can be read.
@@ -82,38 +93,40 @@ impl Scanner {
         &self,
         files: &mut Files,
         candidates: &[(KubeconfigPath, &'static [Kind])],
-    ) -> Option<Access> {
-        let access = |kubeconfig, kinds| Access { kubeconfig, kinds, lists_nodes: true };
+    ) -> Option<ApiAccess> {
+        let access = |kubeconfig, kinds| ApiAccess { kubeconfig, kinds, lists_nodes: true };
         if let Some(path) = &self.kubeconfig {
             let kubeconfig = files.at_real_path(path, Kubeconfig::read)?;
             return Some(access(kubeconfig, Kind::ALL));
         }
         let mut first = Kubeconfig::of_pod(files).map(|it| access(it, Kind::ALL));
         for &(KubeconfigPath { ref path, lists_nodes }, kinds) in candidates {
-            if first.as_ref().is_some_and(Access::is_usable) {
+            if first.as_ref().is_some_and(ApiAccess::is_usable) {
                 break;
             }
-            let next =
-                Kubeconfig::read(files, path).map(|it| Access { lists_nodes, ..access(it, kinds) });
-            if first.is_none() || next.as_ref().is_some_and(Access::is_usable) {
+            let next = Kubeconfig::read(files, path)
+                .map(|it| ApiAccess { lists_nodes, ..access(it, kinds) });
+            if first.is_none() || next.as_ref().is_some_and(ApiAccess::is_usable) {
                 first = next;
             }
         }
         first
     }
 
+    /// Gives the state unless it is the one `seen`, and whether the file is locked.
     fn read_published(
         &self,
         files: &mut Files,
-        path: &Path,
         seen: Option<u64>,
-    ) -> Option<Published> {
+    ) -> Option<(Option<Published>, bool)> {
+        let path = self.published.as_ref()?;
         let read = |real: &Path| {
             let bytes = state::read(real)?;
             let hash = self.hasher.hash_one(&bytes);
             let state = (seen != Some(hash)).then(|| State::parse(&bytes)).transpose()?;
-            Ok(state.map(|state| Published { path: path.into(), hash, state }))
+            let published = state.map(|state| Published { path: path.clone(), hash, state });
+            Ok((published, Lock::is_held(real)))
         };
-        files.at_real_path(path, |files, path| files.open(path, read))?
+        files.at_real_path(path, |files, path| files.open(path, read))
     }
 }

@@ -1,30 +1,41 @@
-//! The last knowledge, on disk. It holds no secret.
+//! What discovery knows, on disk. It holds no secret.
+//!
+//! The daemon keeps one such file for its next start, and `firsthop discover` publishes another
+//! for the daemon to follow. The publisher holds a lock on its file for as long as the file is up
+//! to date. The kernel releases the lock when the publisher dies, and announces that as a change
+//! of the file, so the daemon finds out at once and neither side needs a heartbeat.
 
 use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use super::SourceStatus;
+use super::lock::Lock;
+use super::status::SourceStatus;
+use crate::config::{self, Config};
 use crate::node::facts::Knowledge;
 use crate::sys;
 use crate::text;
 
 pub const FILE_NAME: &str = "cluster.json";
 const VERSION: u64 = 1;
-const LARGEST: usize = 64 << 20;
+const MAX_FILE: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct State<'a> {
     version: u64,
     #[serde(default)]
     pub follows_nodes: bool,
+    // From here to `status`, only `firsthop discover` fills anything in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub api_server: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub first_list_pending: bool,
-    /// Only `firsthop discover` fills it in, for the daemon to show.
+    /// Whether its publisher locks it. The first release did not.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub locked: bool,
+    /// For the daemon to show.
     #[serde(default)]
     pub status: Vec<SourceStatus>,
     pub sources: Cow<'a, Knowledge>,
@@ -37,9 +48,17 @@ struct Version {
 
 impl<'a> State<'a> {
     pub fn new(sources: &'a Knowledge, follows_nodes: bool, status: Vec<SourceStatus>) -> Self {
-        let (api_server, first_list_pending) = (None, false);
+        let (api_server, first_list_pending, locked) = (None, false, false);
         let sources = Cow::Borrowed(sources);
-        Self { version: VERSION, follows_nodes, api_server, first_list_pending, status, sources }
+        Self {
+            version: VERSION,
+            follows_nodes,
+            api_server,
+            first_list_pending,
+            locked,
+            status,
+            sources,
+        }
     }
 
     /// An error of the kind `InvalidData` means that the bytes are to blame.
@@ -59,7 +78,7 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     if !fs::metadata(path)?.is_file() {
         return Err(io::Error::other("not a regular file"));
     }
-    text::read_bytes(path, LARGEST)
+    text::read_bytes(path, MAX_FILE)
 }
 
 /// What an earlier run left. With `set_aside`, a damaged file makes way for a new one.
@@ -73,7 +92,7 @@ pub fn recall(path: &Path, set_aside: bool) -> Knowledge {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {}
         // Such as another user's, which `explain` has no need of.
         io::ErrorKind::PermissionDenied if !set_aside => {}
-        io::ErrorKind::InvalidData if set_aside && let Ok(aside) = sys::file::set_aside(path) => {
+        io::ErrorKind::InvalidData if set_aside && let Ok(aside) = sys::state::set_aside(path) => {
             tracing::warn!("{shown}: {error}; set aside as {}", aside.display());
         }
         _ => tracing::warn!("{shown}: {error}; starting without it"),
@@ -82,7 +101,19 @@ pub fn recall(path: &Path, set_aside: bool) -> Knowledge {
 }
 
 pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    sys::file::write_atomic(path, bytes, 0o644).map_err(|error| {
-        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
-    })
+    sys::state::write(path, bytes, 0o644).map_err(|error| unwritable(path, &error))
+}
+
+pub fn publish(path: &Path, bytes: &[u8]) -> io::Result<Lock> {
+    Lock::write(path, bytes, 0o644).map_err(|error| unwritable(path, &error))
+}
+
+/// The file that `firsthop discover` writes and every other command follows.
+pub fn published_file(config: &Config) -> PathBuf {
+    let usual = || config::under(&config.root, "/var/lib/firsthop-discover").join(FILE_NAME);
+    config.discovery.state_file.clone().unwrap_or_else(usual)
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }

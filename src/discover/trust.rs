@@ -1,4 +1,8 @@
 //! Turns facts into rules, as far as they deserve it: a Node's owner chooses its name and addresses.
+//!
+//! So only a Node's `InternalIP` and pod CIDRs go direct on any port. Its names and `ExternalIP`
+//! count on the kubelet's ports alone. From any source, a prefix shorter than /8 (/32 in IPv6), a
+//! kubelet port below 1024 and a domain that is a public suffix are ignored with a warning.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -6,10 +10,11 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::Learned;
+use super::learned::Learned;
+use crate::net::dns::is_listed_suffix;
 use crate::node::facts::Fact;
 use crate::route::{Action, Hosts, Origin, Pattern, Provenance, Rule};
-use crate::target::{Host, Name};
+use crate::target::Host;
 
 pub const KUBELET_PORT: u16 = 10250;
 
@@ -57,7 +62,7 @@ pub(super) fn objection(fact: &Fact) -> Option<String> {
         {
             Some(format!("{net}, which would send much of the internet direct"))
         }
-        Fact::Domain(name) if is_public_suffix(name) => {
+        Fact::Domain(name) if is_listed_suffix(name.as_str()) => {
             Some(format!("the domain {name}, which is a public suffix"))
         }
         // With port 443, a Node named after a registry would capture its pulls.
@@ -135,16 +140,10 @@ fn is_this_host(address: IpAddr) -> bool {
     address.is_loopback() || address.is_unspecified()
 }
 
-/// By the Public Suffix List. That takes any unlisted last label, such as `local`, for a suffix
-/// too, but nobody else has names under those.
-fn is_public_suffix(name: &Name) -> bool {
-    let name = name.as_str().as_bytes();
-    psl::suffix(name).is_some_and(|suffix| suffix.is_known() && suffix.as_bytes() == name)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::target::Name;
 
     fn rules(facts: &str) -> (Vec<String>, usize) {
         let facts: Vec<Fact> = serde_json::from_str(facts).unwrap();

@@ -45,7 +45,7 @@ pub fn node(bytes: &[u8], root: &Path) {
         assert_no_secret(&problem.cause);
         assert_one_line(&problem.cause);
     }
-    assert!(scan.trail.keys().all(|path| path.starts_with(root)), "a look outside the root");
+    assert!(scan.watch_list.keys().all(|path| path.starts_with(root)), "a look outside the root");
 
     if let Some(value) = value {
         survives_quoting(value, &root.join("quoted"));

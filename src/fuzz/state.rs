@@ -70,7 +70,7 @@ fn cluster(bytes: &[u8]) {
 /// Nothing that a Node's owner writes can spoil the stored state.
 fn api_object(kind: Kind, bytes: &[u8]) {
     let Ok(object) = serde_json::from_slice::<Object>(bytes) else { return };
-    let (origin, mut facts) = (kind.origin(&object), Facts::default());
+    let (origin, mut facts) = (kind.provenance(&object), Facts::default());
     assert_one_line(&origin.to_string());
     let server = Host::Ip(Ipv4Addr::LOCALHOST.into());
     facts.add(&origin.to_string().into(), kind.facts(object, &server).unwrap_or_default());

@@ -1,17 +1,38 @@
-//! How firsthop's own API client connects: by the table, like any other client.
+//! How discovery reaches the API server: by the table, like any other client.
 
-use std::sync::Arc;
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
 
+use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
+use super::direct::DirectDialer;
 use super::dispatch::Gateway;
-use crate::config::{self, Config};
-use crate::discover::{Connect, Learned};
-use crate::failure::{Cause, Failure};
+use super::route::Requester;
+use super::router::Router;
+use crate::config::{self, Config, Traffic};
+use crate::discover::{ApiDialer, Learned, all_private};
+use crate::failure::{Cause, Failure, Hop};
+use crate::net::{Dialer, Resolver, Stream};
+use crate::node::kubeconfig::Server;
+use crate::route::Way;
+use crate::target::{Host, Name};
+use crate::telemetry::Trail;
 
-/// Stands for the gateway in force. Discovery needs one before there can be one.
+/// Stands for the daemon's gateway in force. Discovery needs one before there can be one.
 #[derive(Default)]
 pub struct Connector(watch::Sender<Option<Arc<Gateway>>>);
+
+struct InDaemon(watch::Receiver<Option<Arc<Gateway>>>);
+
+/// For a command that has no listener.
+struct Standalone {
+    config: Arc<Config>,
+    direct: DirectDialer,
+    /// It is built only for a server that goes upstream. The upstreams' secrets may be for the
+    /// daemon's user alone, and few API servers call for them.
+    gateway: OnceLock<Result<Gateway, Failure>>,
+}
 
 impl Connector {
     /// Puts a daemon's gateway in force.
@@ -20,23 +41,103 @@ impl Connector {
         self.0.send_replace(Some(gateway));
     }
 
-    pub fn connect(&self) -> Connect {
-        let gateways = self.0.subscribe();
-        Arc::new(move |target| {
-            let mut gateways = gateways.clone();
-            Box::pin(async move {
-                let gateway =
-                    gateways.wait_for(Option::is_some).await.ok().and_then(|set| set.clone());
-                let gateway =
-                    gateway.ok_or_else(|| Failure::here(Cause::Reset, "firsthop is stopping"))?;
-                gateway.open_for_discovery(&target).await
-            })
+    pub fn connect(&self) -> Arc<dyn ApiDialer> {
+        Arc::new(InDaemon(self.0.subscribe()))
+    }
+}
+
+/// The way to the API server for a command that has no listener.
+pub fn api_dialer(config: &Arc<Config>) -> Arc<dyn ApiDialer> {
+    let dialer = Dialer::new(config, Resolver::new(config), Vec::new());
+    let direct = DirectDialer { dialer, admin: None };
+    Arc::new(Standalone { config: config.clone(), direct, gateway: OnceLock::new() })
+}
+
+/// As [`api_dialer`], but an upstream that cannot be used is an error at once.
+pub fn connector(config: &Arc<Config>) -> Result<Arc<dyn ApiDialer>, config::Error> {
+    Gateway::detached(config, Learned::default()).map(|_| api_dialer(config))
+}
+
+impl InDaemon {
+    async fn gateway(&self) -> Result<Arc<Gateway>, Failure> {
+        let gateway = self.0.clone().wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        gateway.ok_or_else(|| Failure::here(Cause::Reset, "firsthop is stopping"))
+    }
+}
+
+impl ApiDialer for InDaemon {
+    fn resolve<'a>(&'a self, name: &'a Name) -> BoxFuture<'a, Vec<IpAddr>> {
+        Box::pin(async {
+            let Ok(gateway) = self.gateway().await else { return Vec::new() };
+            addresses(&gateway.direct, name).await
+        })
+    }
+
+    /// The daemon's router follows discovery by itself.
+    fn open<'a>(
+        &'a self,
+        server: &'a Server,
+        _: Arc<Learned>,
+    ) -> BoxFuture<'a, Result<Stream, Failure>> {
+        Box::pin(async {
+            let gateway = self.gateway().await?;
+            open(server, &gateway.router, &gateway.direct, || Ok(&*gateway)).await
         })
     }
 }
 
-/// Connects by the configured rules alone, for a command that has no listener.
-pub fn connector(config: &Arc<Config>) -> Result<Connect, config::Error> {
-    let gateway = Arc::new(Gateway::detached(config, Learned::default())?);
-    Ok(Connector(watch::Sender::new(Some(gateway))).connect())
+impl ApiDialer for Standalone {
+    fn resolve<'a>(&'a self, name: &'a Name) -> BoxFuture<'a, Vec<IpAddr>> {
+        Box::pin(addresses(&self.direct, name))
+    }
+
+    fn open<'a>(
+        &'a self,
+        server: &'a Server,
+        learned: Arc<Learned>,
+    ) -> BoxFuture<'a, Result<Stream, Failure>> {
+        Box::pin(async {
+            let (config, dialer) = (self.config.clone(), self.direct.dialer.clone());
+            let router = Router::new(config, dialer, watch::channel(learned).1);
+            let build = || {
+                let gateway = Gateway::detached(&self.config, Learned::default());
+                gateway.map_err(|why| Failure::here(Cause::Unconfigured, why))
+            };
+            let gateway = || self.gateway.get_or_init(build).as_ref().map_err(Failure::clone);
+            open(server, &router, &self.direct, gateway).await
+        })
+    }
+}
+
+async fn open<'a>(
+    server: &Server,
+    router: &Router,
+    direct: &DirectDialer,
+    gateway: impl FnOnce() -> Result<&'a Gateway, Failure>,
+) -> Result<Stream, Failure> {
+    let mut route =
+        router.route_without_discovery(Requester::LOCAL, &server.target, Traffic::Tunnels).await;
+    if let Some(failure) = route.failure {
+        return Err(failure);
+    }
+    // A private server may have no rule: under `--no-resolve` until discovery has looked it up,
+    // and on loopback after `<-loopback>`, which is meant for clients.
+    if route.decision.rule.is_none() {
+        let addresses = match &server.target.host {
+            Host::Ip(address) => vec![*address],
+            Host::Name(name) => direct.dialer.resolver.lookup(name).await.into_addresses(),
+        };
+        let may_go_direct = !server.proxied || addresses.iter().all(IpAddr::is_loopback);
+        if may_go_direct && all_private(&addresses) {
+            route.decision.way = Way::Direct(addresses);
+        }
+    }
+    match route.decision.way {
+        Way::Direct(_) => direct.open(&route).await,
+        _ => gateway()?.follow(&route, Requester::LOCAL, &mut Trail::default()).await,
+    }
+}
+
+async fn addresses(direct: &DirectDialer, name: &Name) -> Vec<IpAddr> {
+    direct.dialer.resolver.resolve(name, &Hop::Here).await.unwrap_or_default()
 }

@@ -88,13 +88,8 @@ impl Gateway {
         self.follow(&route, requester, trail).await
     }
 
-    /// Opens a stream for discovery itself, which must not wait for its own first list.
-    pub async fn open_for_discovery(&self, target: &Target) -> Result<Stream, Failure> {
-        let route = self.router.route_without_discovery(Requester::LOCAL, target, Traffic::Tunnels);
-        self.follow(&route.await, Requester::LOCAL, &mut Trail::default()).await
-    }
-
-    async fn follow(
+    /// Opens a stream by a route that has been decided.
+    pub(super) async fn follow(
         &self,
         route: &Route<'_>,
         requester: Requester<'_>,

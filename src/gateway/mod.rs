@@ -13,7 +13,7 @@ mod route;
 mod router;
 mod scripted;
 
-pub use self::connector::{Connector, connector};
+pub use self::connector::{Connector, api_dialer, connector};
 pub use self::dispatch::{Gateway, OwnAddresses, OwnAddresses as Own};
 pub use self::explain::{Destination, Destination as Question, Explanation};
 pub use self::failover::Next;

@@ -7,7 +7,7 @@ use std::{fmt, fs, mem};
 use serde::de::DeserializeOwned;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
-use crate::sys::inotify::Trail;
+use crate::sys::inotify::WatchList;
 use crate::text;
 
 const LARGEST_FILE: usize = 4 << 20;
@@ -18,7 +18,7 @@ const MAX_LINKS: usize = 40;
 pub struct Files {
     root: PathBuf,
     hidden: Option<PathBuf>,
-    trail: Trail,
+    watch_list: WatchList,
     problems: Vec<Problem>,
 }
 
@@ -34,7 +34,7 @@ pub struct Problem {
 impl Files {
     pub fn under(root: &Path) -> Self {
         let root = std::path::absolute(root).unwrap_or_else(|_| root.into());
-        Self { root, hidden: None, trail: Trail::new(), problems: Vec::new() }
+        Self { root, hidden: None, watch_list: WatchList::new(), problems: Vec::new() }
     }
 
     /// The node as it would be without `directory`.
@@ -94,14 +94,14 @@ impl Files {
         mem::take(&mut self.problems)
     }
 
-    pub fn take_trail(&mut self) -> Trail {
-        mem::take(&mut self.trail)
+    pub fn take_watch_list(&mut self) -> WatchList {
+        mem::take(&mut self.watch_list)
     }
 
     /// Calls `open` with the real path of `path`.
     pub fn open<T>(&mut self, path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> Option<T> {
         let opened = self.locate(path).and_then(|real| {
-            self.trail.entry(real.clone()).or_default().contents = true;
+            self.watch_list.entry(real.clone()).or_default().contents = true;
             open(&real)
         });
         match opened.as_ref().map_err(|error| (error.kind(), error)) {
@@ -123,7 +123,7 @@ impl Files {
         }
     }
 
-    /// Resolves links by hand, so that none leads out of the root and each is in the trail.
+    /// Resolves links by hand, so that none leads out of the root and each is in the watch list.
     fn locate(&mut self, path: &Path) -> io::Result<PathBuf> {
         if self.hidden.as_ref().is_some_and(|hidden| path.starts_with(hidden)) {
             return Err(ErrorKind::NotFound.into());
@@ -140,7 +140,7 @@ impl Files {
                 Component::Normal(name) => {
                     let entry = real.join(name);
                     let kind = fs::symlink_metadata(&entry).map(|it| it.file_type());
-                    let directory = self.trail.entry(real.clone()).or_default();
+                    let directory = self.watch_list.entry(real.clone()).or_default();
                     // A directory tells of its own removal, which spares us its parent's noise.
                     if !kind.as_ref().is_ok_and(fs::FileType::is_dir) {
                         directory.entries.insert(name.to_owned());
@@ -149,7 +149,7 @@ impl Files {
                         links.next().ok_or_else(|| invalid("too many symbolic links"))?;
                         after = fs::read_link(entry)?.join(after);
                     } else {
-                        self.trail.entry(entry.clone()).or_default();
+                        self.watch_list.entry(entry.clone()).or_default();
                         real = entry;
                     }
                 }

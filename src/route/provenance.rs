@@ -62,14 +62,6 @@ impl Provenance {
             _ => false,
         }
     }
-
-    pub fn strip_prefix(&self, _: &str) -> Option<&str> {
-        if let Self::Interface(name) = self { Some(name) } else { None }
-    }
-
-    pub fn starts_with(&self, _: &str) -> bool {
-        matches!(self, Self::HostName | Self::HostAlias)
-    }
 }
 
 impl fmt::Display for Provenance {

@@ -1,4 +1,4 @@
-//! Waits, with inotify(7), until something in a [`Trail`] changes.
+//! Waits, with inotify(7), until something in a [`WatchList`] changes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use tokio::io::unix::AsyncFd;
 
 /// Every real path on which a reading depended, and in which way.
-pub type Trail = BTreeMap<PathBuf, Interest>;
+pub type WatchList = BTreeMap<PathBuf, Interest>;
 
 /// The default is a directory that was only passed through.
 #[derive(Debug, Default)]
@@ -38,11 +38,11 @@ impl Watcher {
         Ok(Self { inotify, watches: HashMap::new() })
     }
 
-    /// Watches `trail` and nothing else. Says whether it holds more than before, in which case a
+    /// Watches `watch_list` and nothing else. Says whether it holds more than before, in which case a
     /// change may have slipped in between the reading and the watch.
-    pub fn follow(&mut self, trail: Trail) -> io::Result<bool> {
+    pub fn follow(&mut self, watch_list: WatchList) -> io::Result<bool> {
         let mut watches = HashMap::<i32, Interest>::new();
-        for (path, interest) in trail {
+        for (path, interest) in watch_list {
             let mut events = WatchFlags::MASK_ADD | WatchFlags::MOVE_SELF | WatchFlags::DELETE_SELF;
             if interest.contents || !interest.entries.is_empty() {
                 events |= WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;

@@ -1,5 +1,7 @@
 //! Discovery among real programs, with no bypass entry anywhere.
 
+mod first_start;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt as _;
 
@@ -256,6 +258,10 @@ fn unprivileged_daemon_follows_what_only_the_discover_unit_can_read() {
     wait_until("both have reloaded", || systemd.journal().matches("reloaded").count() >= 2);
     assert!(!systemd.journal().contains("permission denied"));
     assert!(squid.finish().is_empty());
+
+    // The daemon's user may test the lock of root's process.
+    systemd.systemctl("kill --signal=KILL firsthop-discover");
+    wait_until("the daemon notices", || systemd.journal().contains("has stopped, or cannot write"));
     for command in ["verify --man=no", "security --offline=true --threshold=20"] {
         let analyze = systemd.program("systemd-analyze").args(command.split(' '));
         let output = analyze.arg("/etc/systemd/system/firsthop-discover.service").run();

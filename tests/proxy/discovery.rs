@@ -4,6 +4,7 @@
 //! 127.0.0.0/8, which `<-loopback>` otherwise sends upstream.
 
 mod api;
+mod publisher;
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -153,6 +154,18 @@ fn kubeadm_worker_has_the_default_services_and_its_kubelets_domain() {
         &node,
         &[("10.111.0.1", "kubeadm default"), ("a.svc.k.example", "clusterDomain")],
     );
+}
+
+#[test]
+fn domain_on_the_public_suffix_list_is_not_the_clusters() {
+    let parent = Parent::accepting();
+    let with = |domain| node(&parent).file(K3S_CONFIG, format!("cluster-domain: {domain}"));
+    for suffix in ["github.io", "bank", "k12.ca.us", "co.uk"] {
+        assert_not_discovered(&with(suffix), &[&format!("a.{suffix}")]);
+    }
+    for domain in ["corp.github.io", "k8s", "internal"] {
+        assert_discovered(&with(domain), &[(&format!("a.{domain}"), "cluster-domain")]);
+    }
 }
 
 #[test]

@@ -1,47 +1,40 @@
 //! One HTTP/1.1 connection to the API server, made anew when it ends or the credentials rotate.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::{ACCEPT, AUTHORIZATION, HOST, USER_AGENT};
-use http::{Request, StatusCode};
-use http_body_util::{BodyExt as _, Empty};
+use http::{Request, Response, StatusCode};
+use http_body_util::BodyExt as _;
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use hyper::client::conn::http1::SendRequest;
+use tokio::sync::watch;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
+use super::access::ApiAccess;
 use super::objects::Refusal;
-use super::route::{self, Route};
-use super::{Access, Update, tls};
-use crate::failure::Failure;
-use crate::net::Stream;
-use crate::node::kubeconfig::{Credentials, Kubeconfig};
+use super::tls;
+use super::update::too_large;
+use crate::discover::dialer::DialerHandle;
+use crate::failure::{Failure, Hop, Phase};
+use crate::net::http::client;
+use crate::node::kubeconfig::Kubeconfig;
 use crate::target::{Host, Target};
 
 /// For a connection and the head of an answer, and for each piece of a list.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
 /// A page of ordinary Nodes has 1 MiB; etcd stores no object above 1.5 MiB.
-pub const LARGEST_BODY: usize = 64 << 20;
+const MAX_BODY: usize = 64 << 20;
 
 pub struct Client {
-    pub access: watch::Receiver<Access>,
-    route: Route,
-    updates: mpsc::Sender<Update>,
+    pub access: watch::Receiver<ApiAccess>,
+    dialer: DialerHandle,
     connection: Option<Connection>,
 }
 
 struct Connection {
-    sender: SendRequest<Empty<Bytes>>,
+    sender: SendRequest<String>,
     token: Option<String>,
-    _driver: JoinSet<hyper::Result<()>>,
 }
 
 #[derive(Debug)]
@@ -54,16 +47,15 @@ pub enum Error {
     Refused(StatusCode, String),
     /// The connection ended in the middle of an answer.
     Dropped,
-    Other(String),
+    /// A list has more in it than is kept.
+    TooLarge,
+    /// The server is silent, or says what no API server would.
+    Misbehaved(String),
 }
 
 impl Client {
-    pub fn new(
-        access: watch::Receiver<Access>,
-        route: Route,
-        updates: mpsc::Sender<Update>,
-    ) -> Self {
-        Self { access, route, updates, connection: None }
+    pub fn new(access: watch::Receiver<ApiAccess>, dialer: DialerHandle) -> Self {
+        Self { access, dialer, connection: None }
     }
 
     pub fn hang_up(&mut self) {
@@ -82,7 +74,7 @@ impl Client {
         Err(Error::Refused(head.status, refusal.message))
     }
 
-    async fn send(&mut self, path: &str) -> Result<http::Response<Incoming>, Error> {
+    async fn send(&mut self, path: &str) -> Result<Response<Incoming>, Error> {
         if self.access.has_changed().unwrap_or(false) {
             self.hang_up();
         }
@@ -99,58 +91,29 @@ impl Client {
     }
 
     async fn connect(&self, kubeconfig: &Kubeconfig) -> Result<Connection, Error> {
-        let addresses = self.route.resolve(kubeconfig).await;
-        // While the resolver is down, the last verdict stands.
-        if !addresses.is_empty() {
-            _ = self
-                .updates
-                .send(Update::Server(route::server_facts(kubeconfig, &addresses)))
-                .await;
+        let unusable = |why: &String| Error::credentials(kubeconfig, why);
+        let (server, credentials) =
+            (&kubeconfig.server, kubeconfig.credentials.as_ref().map_err(unusable)?);
+        let hop = Hop::Origin(server.target.clone());
+        let mut stream = self.dialer.open(server).await?;
+        if server.tls {
+            let tls = tls::connector(credentials).map_err(|why| unusable(&why))?;
+            stream = tls.connect(stream, &server.name, &hop, TIMEOUT).await?;
         }
-        let credentials = kubeconfig.credentials.as_ref();
-        let credentials = credentials.map_err(|why| Error::credentials(kubeconfig, why))?;
-        let stream = self.route.open(kubeconfig, &addresses).await.map_err(Error::Unreachable)?;
-        Connection::over(stream, kubeconfig, credentials).await
+        let sender = client::handshake(stream, client::MAX_HEAD).await;
+        let sender = sender.map_err(|error| client::failure(&hop, Phase::Answer, &error))?;
+        // A token never crosses a network in the clear.
+        let is_safe = server.tls || matches!(server.target.host, Host::Ip(ip) if ip.is_loopback());
+        Ok(Connection { sender, token: credentials.token.clone().filter(|_| is_safe) })
     }
 }
 
 impl Connection {
-    async fn over(
-        stream: Stream,
-        kubeconfig: &Kubeconfig,
-        credentials: &Credentials,
-    ) -> Result<Self, Error> {
-        let server = &kubeconfig.server;
-        if !server.tls {
-            let stays_here = matches!(server.target.host, Host::Ip(ip) if ip.is_loopback());
-            return Self::handshake(stream, credentials.token.clone().filter(|_| stays_here)).await;
-        }
-        let config = tls::config(credentials).map_err(|why| Error::credentials(kubeconfig, why))?;
-        let name = match &server.name {
-            Host::Ip(address) => ServerName::from(*address),
-            Host::Name(name) => name.to_string().try_into().map_err(Error::other)?,
-        };
-        let stream = TlsConnector::from(Arc::new(config)).connect(name, stream).await;
-        let stream =
-            stream.map_err(|error| Error::other(format_args!("failed at TLS: {error}")))?;
-        Self::handshake(stream, credentials.token.clone()).await
-    }
-
-    async fn handshake(
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        token: Option<String>,
-    ) -> Result<Self, Error> {
-        let handshake =
-            http1::Builder::new().max_buf_size(64 << 10).handshake(TokioIo::new(stream));
-        let (sender, driver) = handshake.await.map_err(Error::other)?;
-        Ok(Self { sender, token, _driver: JoinSet::from_iter([driver]) })
-    }
-
     async fn send(
         &mut self,
         kubeconfig: &Kubeconfig,
         path: &str,
-    ) -> Result<http::Response<Incoming>, Error> {
+    ) -> Result<Response<Incoming>, Error> {
         let mut request = Request::get(format!("{}{path}", kubeconfig.server.prefix))
             .header(HOST, kubeconfig.server.target.to_string())
             .header(ACCEPT, "application/json")
@@ -160,13 +123,10 @@ impl Connection {
         }
         let unusable =
             |_| Error::credentials(kubeconfig, "its token or its path cannot be sent in HTTP");
-        let request = request.body(Empty::new()).map_err(unusable)?;
-        self.sender.send_request(request).await.map_err(|error| {
-            match std::error::Error::source(&error) {
-                Some(cause) => Error::other(format_args!("{error}: {cause}")),
-                None => Error::other(error),
-            }
-        })
+        let request = request.body(String::new()).map_err(unusable)?;
+        let answer = self.sender.send_request(request).await;
+        let hop = Hop::Origin(kubeconfig.server.target.clone());
+        Ok(answer.map_err(|error| client::failure(&hop, Phase::Answer, &error))?)
     }
 }
 
@@ -179,10 +139,10 @@ pub async fn read_more(
     let frame = timeout(limit, body.frame()).await.map_err(|_| Error::silent(limit))?;
     let Some(frame) = frame.transpose().map_err(|_| Error::Dropped)? else { return Ok(false) };
     buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-    if buffer.len() > LARGEST_BODY {
-        return Err(Error::other(format_args!(
+    if buffer.len() > MAX_BODY {
+        return Err(Error::misbehaved(format_args!(
             "sent more than {} MiB at once",
-            LARGEST_BODY >> 20
+            MAX_BODY >> 20
         )));
     }
     Ok(true)
@@ -194,13 +154,19 @@ pub async fn read_all(mut body: Incoming) -> Result<Vec<u8>, Error> {
     Ok(buffer)
 }
 
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::Unreachable(failure)
+    }
+}
+
 impl Error {
-    pub fn other(why: impl Display) -> Self {
-        Self::Other(why.to_string())
+    pub fn misbehaved(why: impl Display) -> Self {
+        Self::Misbehaved(why.to_string())
     }
 
     fn silent(limit: Duration) -> Self {
-        Self::other(format_args!("silent for {limit:?}"))
+        Self::misbehaved(format_args!("silent for {limit:?}"))
     }
 
     fn credentials(kubeconfig: &Kubeconfig, why: impl Display) -> Self {
@@ -214,8 +180,9 @@ impl Error {
             Self::Unreachable(failure) => return format!("cannot reach the API: {failure}"),
             Self::Refused(status, message) if message.is_empty() => format!("answered {status}"),
             Self::Refused(status, message) => format!("answered {status}: {message}"),
+            Self::TooLarge => return too_large(),
             Self::Dropped => "dropped the connection".into(),
-            Self::Other(why) => why.clone(),
+            Self::Misbehaved(why) => why.clone(),
         };
         let text = text.chars().take(400).map(|c| if matches!(c, ' '..='~') { c } else { '?' });
         format!("the API at {server}: {}", text.collect::<String>())

@@ -1,4 +1,8 @@
 //! Keeps one kind of object in step. No failure takes anything out of the table.
+//!
+//! A watch that ends or drops once is resumed. After anything worse, such as a 410 or silence, a
+//! whole new list replaces the old one. Attempts start at most 8 s apart, or 5 minutes apart for
+//! what is unlikely to mend soon, such as an optional resource that the cluster lacks.
 
 use std::hash::{BuildHasher as _, RandomState};
 use std::time::Duration;
@@ -7,11 +11,12 @@ use http::StatusCode;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::client::{self, Client, Error, TIMEOUT};
 use super::objects::{Change, Event, Kind, List, Object, Refusal};
-use super::{Health, Update};
+use super::update::{MAX_SIZE, Update, size_of_object};
+use crate::discover::status::Health;
 use crate::node::facts::{Fact, Facts};
 
 /// About 1 MiB of Nodes.
@@ -20,17 +25,19 @@ const PAGE: usize = 100;
 /// longer than Nodes may be out of step. The server is asked to end it in good time instead.
 const NODE_WATCH: Duration = Duration::from_secs(12);
 const OTHER_WATCH: Duration = Duration::from_mins(5);
+/// The API server forgets a list that is not fetched to its end in about this time.
+const LIST_TIMEOUT: Duration = Duration::from_mins(5);
 const FIRST_DELAY: Duration = Duration::from_millis(250);
-const LONGEST_DELAY: Duration = Duration::from_secs(8);
+const MAX_DELAY: Duration = Duration::from_secs(8);
 /// For what is not expected to mend soon.
-const LONGEST_REST: Duration = Duration::from_mins(5);
+const MAX_REST: Duration = Duration::from_mins(5);
 
 pub struct Follower {
     kind: Kind,
     client: Client,
     updates: mpsc::Sender<Update>,
     /// Tells the other kinds, whose watches are long, that Nodes have seen the API return.
-    returned: watch::Sender<()>,
+    recovered: watch::Sender<()>,
     /// Where the next watch starts. `None` calls for a list.
     version: Option<String>,
     health: Health,
@@ -41,9 +48,9 @@ impl Follower {
         kind: Kind,
         client: Client,
         updates: mpsc::Sender<Update>,
-        returned: watch::Sender<()>,
+        recovered: watch::Sender<()>,
     ) -> Self {
-        Self { kind, client, updates, returned, version: None, health: Health::Waiting }
+        Self { kind, client, updates, recovered, version: None, health: Health::Waiting }
     }
 
     pub async fn list_once(mut self) {
@@ -53,11 +60,11 @@ impl Follower {
     }
 
     pub async fn follow(mut self) {
-        let mut returned = self.returned.subscribe();
+        let mut recovered = self.recovered.subscribe();
         let mut delay = FIRST_DELAY;
         loop {
             tokio::select! {
-                _ = returned.changed(), if self.kind != Kind::Nodes => {
+                _ = recovered.changed(), if self.kind != Kind::Nodes => {
                     self.client.hang_up();
                     (self.version, delay) = (None, FIRST_DELAY);
                 }
@@ -70,7 +77,7 @@ impl Follower {
     /// jitter. Gives the next round's delay.
     async fn round(&mut self, delay: Duration) -> Duration {
         let mut started = Instant::now();
-        let mut longest = LONGEST_DELAY;
+        let mut longest = MAX_DELAY;
         if let Err(error) = self.watch().await {
             self.client.hang_up();
             let routine = matches!(error, Error::Dropped | Error::Refused(StatusCode::GONE, _));
@@ -78,20 +85,22 @@ impl Follower {
             if !matches!(error, Error::Dropped) || delay > FIRST_DELAY {
                 self.version = None;
             }
-            if !routine && matches!(error, Error::Refused(..)) {
-                // A long list before a refused watch is no sign of health.
+            if !routine && matches!(error, Error::Refused(..) | Error::TooLarge) {
+                // The time that a list took before such an end is no sign of health.
                 started = Instant::now();
             }
             let health = self.diagnose(&error);
-            if matches!((&error, &health), (Error::Credentials(_), _) | (_, Health::Unavailable(_)))
+            if matches!(error, Error::Credentials(_) | Error::TooLarge)
+                || matches!(health, Health::Unavailable(_))
             {
-                longest = LONGEST_REST;
+                longest = MAX_REST;
             }
-            if !routine || delay >= LONGEST_DELAY {
+            if !routine || delay >= MAX_DELAY {
                 self.report(health).await;
             }
         }
-        if started.elapsed() > LONGEST_DELAY {
+        // A round that lasted was a healthy watch, so the next one starts at once.
+        if started.elapsed() > MAX_DELAY {
             return FIRST_DELAY;
         }
         let jitter = (RandomState::new().hash_one(()) % 256) as u32;
@@ -104,7 +113,9 @@ impl Follower {
 
     async fn watch(&mut self) -> Result<(), Error> {
         if self.version.is_none() {
-            self.version = Some(self.list().await?);
+            let late =
+                |_| Error::misbehaved(format_args!("did not end a list in {LIST_TIMEOUT:?}"));
+            self.version = Some(timeout(LIST_TIMEOUT, self.list()).await.map_err(late)??);
         }
         let (length, silence) = match self.kind {
             Kind::Nodes => (NODE_WATCH, TIMEOUT),
@@ -145,15 +156,15 @@ impl Follower {
                 let Event { change, object: Refusal { code, message } } = parse(line)?;
                 return Err(match (change, other, StatusCode::from_u16(code)) {
                     (Change::Error, _, Ok(status)) => Error::Refused(status, message),
-                    (_, other, _) => other.err().unwrap_or(Error::Other(message)),
+                    (_, other, _) => other.err().unwrap_or(Error::Misbehaved(message)),
                 });
             }
         };
-        let (version, origin) =
-            (object.metadata.resource_version.clone(), self.kind.origin(&object));
+        let (version, from) =
+            (object.metadata.resource_version.clone(), self.kind.provenance(&object));
         if change != Change::Bookmark {
             let facts = if change == Change::Deleted { Vec::new() } else { self.facts(object)? };
-            self.send(Update::Changed(self.kind, origin, facts)).await;
+            self.send(Update::Changed(self.kind, from, facts)).await;
         }
         self.version = Some(version);
         Ok(())
@@ -161,7 +172,7 @@ impl Follower {
 
     /// Gives the version to watch from. Only a whole list replaces what is known.
     async fn list(&mut self) -> Result<String, Error> {
-        let (mut facts, mut next_page) = (Facts::default(), String::new());
+        let (mut facts, mut next_page, mut size) = (Facts::default(), String::new(), 0);
         loop {
             let page = self.page(&next_page).await;
             if self.kind != Kind::Nodes
@@ -172,16 +183,23 @@ impl Follower {
                 self.send(Update::Withheld(self.kind)).await;
             }
             let List { metadata, items } = page?;
+            // The least that a page counts for ends a list of empty pages too.
+            let least = size + PAGE;
             for object in items.into_iter().flatten() {
-                let (origin, found) = (self.kind.origin(&object), self.facts(object)?);
-                facts.0.extend((!found.is_empty()).then_some((origin, found)));
+                let (from, found) = (self.kind.provenance(&object), self.facts(object)?);
+                size += size_of_object(&found);
+                facts.0.extend((!found.is_empty()).then_some((from, found)));
+            }
+            size = size.max(least);
+            if size > MAX_SIZE {
+                return Err(Error::TooLarge);
             }
             if metadata.next_page.is_empty() {
                 self.send(Update::Listed(self.kind, facts)).await;
                 return Ok(metadata.resource_version);
             }
             if metadata.next_page == next_page {
-                return Err(Error::other("sent the same page twice"));
+                return Err(Error::misbehaved("sent the same page twice"));
             }
             next_page = metadata.next_page;
         }
@@ -204,7 +222,7 @@ impl Follower {
         let page: List = parse(&client::read_all(self.client.get(&path).await?).await?)?;
         // Any JSON object would pass for an empty list.
         if page.items.is_none() && page.metadata.resource_version.is_empty() {
-            return Err(Error::other("answered with something other than a list"));
+            return Err(Error::misbehaved("answered with something other than a list"));
         }
         Ok(page)
     }
@@ -235,7 +253,7 @@ impl Follower {
         }
         let was_down = matches!(self.health, Health::Down(_));
         if self.kind == Kind::Nodes && was_down && health == Health::InStep {
-            self.returned.send_replace(());
+            self.recovered.send_replace(());
         }
         self.health = health.clone();
         self.send(Update::Health(self.kind, health)).await;
@@ -248,5 +266,6 @@ impl Follower {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(bytes).map_err(|_| Error::other("sent something other than its objects"))
+    serde_json::from_slice(bytes)
+        .map_err(|_| Error::misbehaved("sent something other than its objects"))
 }

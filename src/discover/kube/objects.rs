@@ -10,7 +10,7 @@ use crate::node::kubeadm;
 use crate::route::Provenance;
 use crate::target::Host;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Nodes,
     ServiceCidrs,
@@ -113,6 +113,8 @@ struct Data {
 
 /// A kubelet reports a handful. One Node must not be able to fill the memory of all the others.
 const MAX_ADDRESSES: usize = 256;
+/// The API server allows no longer one.
+const MAX_NAME: usize = 253;
 
 impl Kind {
     /// Nodes come first.
@@ -136,8 +138,8 @@ impl Kind {
         }
     }
 
-    pub fn origin(self, object: &Object) -> Provenance {
-        let name = object.metadata.name.escape_default().to_string().into();
+    pub fn provenance(self, object: &Object) -> Provenance {
+        let name = object.metadata.name.escape_default().take(MAX_NAME).collect();
         match self {
             Self::Nodes => Provenance::Node(name),
             Self::ServiceCidrs => Provenance::ServiceCidr(name),
@@ -145,7 +147,7 @@ impl Kind {
         }
     }
 
-    /// `server` has a rule of its own, or deliberately none.
+    /// The API `server` is left out: whether it goes direct depends on its addresses.
     pub fn facts(self, object: Object, server: &Host) -> Result<Vec<Fact>, String> {
         Ok(match self {
             Self::Nodes => node_facts(object),
@@ -173,7 +175,7 @@ fn node_facts(node: Object) -> Vec<Fact> {
             (_, host) => named(host),
         }
     });
-    let pods = spec.pod_cidr.iter().chain(spec.pod_cidrs.iter().flatten());
+    let pods = spec.pod_cidr.iter().chain(spec.pod_cidrs.iter().flatten()).take(MAX_ADDRESSES);
     let port = u16::try_from(status.daemon_endpoints.kubelet_endpoint.port).ok();
     let port = port.filter(|port| ![0, KUBELET_PORT].contains(port)).map(Fact::KubeletPort);
 

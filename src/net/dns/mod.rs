@@ -24,3 +24,4 @@ pub use self::resolver::Resolver;
 pub use self::source::Source;
 #[cfg(any(test, fuzzing))]
 pub use self::store::Stored;
+pub use self::suffix::is_listed_suffix;

@@ -1,4 +1,10 @@
 //! k3s and RKE2, which differ here only in name.
+//!
+//! An installation is found by its service, and where some services are enabled only those count.
+//! With no service, a binary, a config file or a data directory shows that it is there. A server's
+//! settings name the cluster's networks. An agent's do not, so what it has been told by its server
+//! is read from its data directory. `tls-san` and registry mirrors may be external, and give no
+//! facts.
 
 mod settings;
 #[cfg(test)]
@@ -10,7 +16,6 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-pub use self::Flavor as Distribution;
 pub use self::settings::Settings;
 use self::settings::variable_name;
 use super::facts::{self, Fact, Facts, Reader, Setting};

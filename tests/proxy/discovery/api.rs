@@ -3,6 +3,7 @@
 use std::io::Write as _;
 use std::sync::{Arc, mpsc};
 
+use super::publisher::Publisher;
 use super::*;
 
 /// Hands each request for Nodes to the test, and has no other resource.
@@ -240,9 +241,7 @@ fn daemon_follows_the_file_of_firsthop_discover() {
     let (parent, api) = (Parent::accepting(), Api::start(None));
     let proxy = node(&parent).start();
     let discover = Builder::clone(&proxy).file("kubeconfig", api.kubeconfig()).file("token", "t");
-    let discover = Running(
-        discover.flag("--kubeconfig", "kubeconfig").command(&["discover"]).spawn().unwrap(),
-    );
+    let discover = Publisher::start(&discover.flag("--kubeconfig", "kubeconfig"));
 
     api.list(&[1]);
     let mut watch = api.watch(1);
@@ -336,11 +335,23 @@ fn a_stored_network_that_the_api_no_longer_gives_displaces_no_default() {
     assert_discovered(&node, &[("10.43.5.5", "provisional"), ("127.2.0.1", "unconfirmed")]);
 }
 
-struct Running(std::process::Child);
+#[test]
+fn list_without_end_is_given_up_with_a_warning_and_the_nodes_stay() {
+    let (parent, api) = (Parent::accepting(), Api::start(None));
+    let (proxy, mut watch) = api.followed(&parent);
+    watch.send_chunk(event("ERROR", json!({"code": 410})));
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
+    // Each page counts for 25,000 of the 500,000 objects and addresses that are kept.
+    let addresses: Vec<_> = (0..248).map(|n| json!({"address": format!("10.0.0.{n}")})).collect();
+    let status = json!({"addresses": addresses});
+    for page in 0..=20 {
+        let node = |n| format!(r#"{{"metadata":{{"name":"n{page}-{n}"}},"status":{status}}}"#);
+        let items = (0..100).map(node).collect::<Vec<_>>().join(",");
+        let body = format!(r#"{{"metadata":{{"continue":"{page}"}},"items":[{items}]}}"#);
+        api.expect("limit=").1.respond("200 OK", &["Connection: close"], body);
     }
+    let (next, _wire) = api.expect("limit=");
+    assert!(!next.target.contains("continue="), "the list goes on: {}", next.target);
+    proxy.wait_for(|line| line.mentions("Nodes") && line.mentions("more than 500000"));
+    assert!(is_direct(&proxy, 1));
 }
