@@ -25,7 +25,7 @@ pub struct Setup {
     #[arg(conflicts_with_all = ["transparent_ports", "transparent_interfaces"])]
     undo: bool,
     /// Rename edited files of variables to FILE.saved, as the package does when it is removed
-    #[arg(long, hide = true, requires = "undo")]
+    #[arg(long, hide = true, requires = "undo", conflicts_with = "dry_run")]
     move_edited: bool,
     /// Restart the running services whose proxy variables have changed
     #[arg(long)]

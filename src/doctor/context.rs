@@ -2,7 +2,6 @@
 
 use super::finding::{Check, Finding};
 use super::own_listeners::OwnListeners;
-use super::proxy::Proxy;
 use crate::config::ProxyUrl;
 use crate::gateway::{Explanation, Gateway};
 use crate::node::program::Program;
@@ -20,9 +19,8 @@ pub struct CheckContext<'a> {
 impl CheckContext<'_> {
     /// What `check` has to report if the route leads to an upstream that must be left alone.
     pub fn barring(&self, check: Check, explanation: &Explanation) -> Option<Finding> {
-        let Explanation { target, .. } = explanation;
-        let upstream =
-            Proxy::urls_in(explanation).find(|upstream| self.barred.contains(upstream))?;
+        let Explanation { target, proxies, .. } = explanation;
+        let upstream = proxies.iter().find(|upstream| self.barred.contains(upstream))?;
         let message =
             format!("{target} was not tried, so as not to lock the account at {upstream}");
         Some(check.warning(message, "mend upstream.credentials first"))

@@ -22,6 +22,7 @@ pub enum Severity {
     Error,
 }
 
+/// Declares [`Check`] from rows of `Variant = "id"`.
 macro_rules! checks {
     ($($check:ident = $id:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,27 @@ macro_rules! checks {
                 match self {
                     $(Self::$check => $id,)*
                 }
+            }
+
+            pub fn ok(self, message: impl Display) -> Finding {
+                self.found(Severity::Ok, message, "")
+            }
+
+            /// Nothing is wrong here, but `advice` may be needed elsewhere.
+            pub fn advise(self, message: impl Display, advice: impl Display) -> Finding {
+                self.found(Severity::Ok, message, advice)
+            }
+
+            pub fn warning(self, message: impl Display, fix: impl Display) -> Finding {
+                self.found(Severity::Warning, message, fix)
+            }
+
+            pub fn error(self, message: impl Display, fix: impl Display) -> Finding {
+                self.found(Severity::Error, message, fix)
+            }
+
+            pub fn found(self, severity: Severity, message: impl Display, fix: impl Display) -> Finding {
+                Finding { id: self, severity, message: printable(message), fix: printable(fix) }
             }
         }
     };
@@ -84,29 +106,6 @@ checks! {
     TargetAnswer = "target.answer",
     TargetOtherRoute = "target.other-route",
     Deadline = "doctor.deadline",
-}
-
-impl Check {
-    pub fn ok(self, message: impl Display) -> Finding {
-        self.found(Severity::Ok, message, "")
-    }
-
-    /// Nothing is wrong here, but `advice` may be needed elsewhere.
-    pub fn advise(self, message: impl Display, advice: impl Display) -> Finding {
-        self.found(Severity::Ok, message, advice)
-    }
-
-    pub fn warning(self, message: impl Display, fix: impl Display) -> Finding {
-        self.found(Severity::Warning, message, fix)
-    }
-
-    pub fn error(self, message: impl Display, fix: impl Display) -> Finding {
-        self.found(Severity::Error, message, fix)
-    }
-
-    pub fn found(self, severity: Severity, message: impl Display, fix: impl Display) -> Finding {
-        Finding { id: self, severity, message: printable(message), fix: printable(fix) }
-    }
 }
 
 impl Serialize for Check {

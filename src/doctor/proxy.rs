@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use crate::config::{self, Auth, Config, Credentials, Pac, ProxyUrl, Traffic};
-use crate::gateway::Explanation;
 use crate::net::Dialer;
 use crate::node::proxy_variables::ProxyVariable;
 use crate::upstream::{self, Upstream};
@@ -55,12 +54,6 @@ impl Proxy {
             ..config::Upstream::default()
         };
         Some(Self { url, settings, named_by: NamedBy::Service })
-    }
-
-    /// The proxies that a route leads to.
-    pub fn urls_in(explanation: &Explanation) -> impl Iterator<Item = ProxyUrl> {
-        let labels = explanation.upstreams.iter().filter(|label| *label != "direct");
-        labels.flat_map(|label| ProxyUrl::parse(label)).map(|(url, _)| url)
     }
 
     /// A client for it that shares no state with any other. This reads its certificate files.

@@ -20,8 +20,11 @@ use crate::node::known_services::starts_helm_jobs;
 use crate::node::service::Manager;
 use crate::sys::signal::{Signal, Signals};
 
-/// What has been done so far, and so has to be taken back.
+/// One run, with what it has done so far and so would have to take back.
 struct Progress<'a> {
+    request: &'a SetupRequest,
+    machine: &'a Machine,
+    output: Output<'a>,
     files: Transaction<'a>,
     /// Whether firsthop was running. This is set only once it has been started or stopped.
     was_running: Option<bool>,
@@ -41,32 +44,25 @@ pub async fn run(
                 .into(),
         ));
     }
-    let draft = draft::draw(request, sources, machine, output).await?;
-    if !request.dry_run {
-        return apply(request, machine, draft).await;
+    let mut draft = draft::draw(request, sources, machine, output).await?;
+    if request.dry_run {
+        if draft.plan.changes.is_empty() {
+            output.say("Nothing to change.");
+        }
+        draft.plan.changes.iter().for_each(|(_, change)| output.say(diff::unified(change)));
+        return Ok(());
     }
-    if draft.plan.changes.is_empty() {
-        output.say("Nothing to change.");
-    }
-    draft.plan.changes.iter().for_each(|(_, change)| output.say(diff::unified(change)));
-    Ok(())
-}
 
-async fn apply(
-    request: &SetupRequest,
-    machine: &Machine,
-    mut draft: Draft<'_>,
-) -> Result<(), Error> {
     let mut signals = Signals::listen(&[Signal::Stop, Signal::Hangup])?;
-    let (files, output) = (Transaction::new(&machine.tree), draft.plan.output);
-    let mut progress = Progress { files, was_running: None, restarted: Vec::new() };
+    let (files, restarted) = (Transaction::new(&machine.tree), Vec::new());
+    let mut progress = Progress { request, machine, output, files, was_running: None, restarted };
     let outcome = tokio::select! {
-        outcome = progress.advance(request, machine, &mut draft) => outcome,
+        outcome = progress.advance(&mut draft) => outcome,
         _ = signals.next() => Err(Error::Failed("interrupted".into())),
     };
     match outcome {
         Ok(()) => conclude(machine, &draft),
-        Err(_) => match progress.roll_back(machine, output) {
+        Err(_) => match progress.roll_back() {
             Ok(()) => output.say("Setup failed, and the node is as it was."),
             Err(why) => output.warn(format_args!("the rollback failed; try `setup --undo`: {why}")),
         },
@@ -75,12 +71,8 @@ async fn apply(
 }
 
 impl Progress<'_> {
-    async fn advance(
-        &mut self,
-        request: &SetupRequest,
-        machine: &Machine,
-        draft: &mut Draft<'_>,
-    ) -> Result<(), Error> {
+    async fn advance(&mut self, draft: &mut Draft<'_>) -> Result<(), Error> {
+        let Self { request, machine, output, .. } = *self;
         // The record goes first, so that `--undo` can follow a crash.
         let record = draft.plan.record.save(&machine.tree)?;
         if !record.is_void() {
@@ -88,7 +80,7 @@ impl Progress<'_> {
         }
         draft.plan.changes_of(Stage::Firsthop).try_for_each(|change| self.files.apply(change))?;
 
-        let (config, output) = (machine.stored_config(Needs::Everything)?, draft.plan.output);
+        let config = machine.stored_config(Needs::Everything)?;
         daemon::validate(&Arc::new(config.clone()))?;
         if let Some(trial) = &request.trial {
             let target = &trial.target;
@@ -139,14 +131,12 @@ impl Progress<'_> {
         firewall::run_script("check")
     }
 
-    fn roll_back(self, machine: &Machine, output: Output<'_>) -> io::Result<()> {
-        let warn = |why| output.warn(why);
-        let Some(running) = machine.running else { return self.files.roll_back() };
+    fn roll_back(self) -> io::Result<()> {
+        let warn = |why| self.output.warn(why);
+        let Some(running) = self.machine.running else { return self.files.roll_back() };
         if self.was_running.is_some() {
-            running
-                .stop_firsthop()
-                .and_then(|()| firewall::run_script("remove"))
-                .unwrap_or_else(warn);
+            let stopped = running.stop_firsthop();
+            stopped.and_then(|()| firewall::run_script("remove")).unwrap_or_else(warn);
         }
         self.files.roll_back()?;
         running.reread()?;

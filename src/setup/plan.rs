@@ -102,7 +102,7 @@ impl<'a> Plan<'a> {
     pub fn give_up(&mut self, stage: Stage, path: &Path) -> io::Result<()> {
         let path = self.tree.resolve(path)?;
         let Some(written) = self.record.files.get(&path) else { return Ok(()) };
-        let change = Change { from: self.tree.read(&path)?, to: written.original.clone(), path };
+        let change = written.restoration(self.tree, &path)?;
         match &change.from {
             _ if change.is_void() => {}
             Some(now) if !written.is_intact(now) => self.left_alone.push(change.path),

@@ -119,4 +119,9 @@ impl Written {
     pub fn is_intact(&self, entry: &Entry) -> bool {
         self.fingerprints.contains(&entry.fingerprint())
     }
+
+    /// The change that puts back what was at `path` before setup.
+    pub fn restoration(&self, tree: &Tree, path: &Path) -> io::Result<Change> {
+        Ok(Change { path: path.into(), from: tree.read(path)?, to: self.original.clone() })
+    }
 }

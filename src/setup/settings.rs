@@ -35,51 +35,41 @@ impl ConfigDropIn {
         Self { table: stored.clone().unwrap_or_default(), stored }
     }
 
-    /// Takes what `flags` say. `config` is the node's configuration with them on top.
+    /// Stores what `flags` say. `config` is the node's configuration with them on top. A flag that is
+    /// not named here is stored as it was given, so that none is dropped in silence.
     pub fn take(&mut self, flags: &Flags, config: &Config, plan: &mut Plan<'_>) -> io::Result<()> {
-        let lists = [
-            ("bypass", &flags.bypass),
-            ("never_bypass", &flags.never_bypass),
-            ("block", &flags.block),
-        ];
-        for (key, lists) in lists {
-            let words = lists.iter().flat_map(|it| list::parse(it).map(|entry| &it[entry.span]));
-            self.add(key, words.map(|word| without_login(word).to_owned()));
-        }
-        for path in &flags.bypass_file {
-            self.add("bypass_files", [reachable(Path::new(path), plan)?]);
-        }
-        if !flags.allow.is_empty() {
-            self.set("allow", texts(&config.allow));
-        }
-        if let Some(pac) = config.pac.as_ref().filter(|_| flags.pac.is_some()) {
-            match &pac.source {
-                PacSource::Url(url) => self.set("pac", url.as_str()),
-                PacSource::File(path) => self.set("pac", reachable(path, plan)?),
+        for (key, values) in flags.given() {
+            match (key.name, &values[..]) {
+                // These have a step of their own, or are no settings of the service.
+                (
+                    "listen" | "transparent" | "upstream" | "upstream_ca" | "root" | "state_dir",
+                    _,
+                ) => {}
+                ("allow", _) => self.set(key.name, texts(&config.allow)),
+                ("bypass" | "never_bypass" | "block", lists) => {
+                    let words =
+                        lists.iter().flat_map(|it| list::parse(it).map(|entry| &it[entry.span]));
+                    self.add(key.name, words.map(|word| without_login(word).to_owned()));
+                }
+                ("bypass_files", paths) => {
+                    for path in paths {
+                        self.add(key.name, [reachable(Path::new(path), plan)?]);
+                    }
+                }
+                ("pac", _) => match config.pac.as_ref().map(|pac| &pac.source) {
+                    Some(PacSource::Url(url)) => self.set(key.name, url.as_str()),
+                    Some(PacSource::File(path)) => self.set(key.name, reachable(path, plan)?),
+                    None => {}
+                },
+                ("discovery.kubeconfig", [path]) => self.set(key.name, kubeconfig(path, plan)?),
+                (_, [value]) => {
+                    self.set(key.name, value.parse().map_or(value.as_str().into(), Value::Boolean))
+                }
+                _ => self.set(key.name, values),
             }
         }
-        if let Some(path) = &flags.kubeconfig {
-            let path = std::path::absolute(path)?;
-            let path = plan.tree.inside(&path).unwrap_or(path);
-            // The cluster may be installed later.
-            if !plan.tree.files().exists(&path) {
-                plan.output.warn(format_args!(
-                    "--kubeconfig: this node has no {}; firsthop follows no Nodes until it does",
-                    path.display()
-                ));
-            }
-            self.set("discovery.kubeconfig", path.display().to_string());
-        }
-        let switches = [("resolve", flags.no_resolve), ("discovery.enabled", flags.no_discovery)];
-        switches.into_iter().filter(|(_, off)| *off).for_each(|(key, _)| self.set(key, false));
-        let admin = flags.admin.as_deref().or(config.admin.is_none().then_some(ADMIN));
-        for (key, value) in [
-            ("admin", admin),
-            ("unresolved", flags.unresolved.as_deref()),
-            ("log.level", flags.log_level.as_deref()),
-            ("log.format", flags.log_format.as_deref()),
-        ] {
-            value.into_iter().for_each(|value| self.set(key, value));
+        if config.admin.is_none() && flags.admin.is_none() {
+            self.set("admin", ADMIN);
         }
         Ok(())
     }
@@ -175,6 +165,18 @@ impl ConfigDropIn {
             self.set(key, items);
         }
     }
+}
+
+/// The node's path for the kubeconfig. It need not exist, as the cluster may be installed later.
+fn kubeconfig(path: &str, plan: &Plan<'_>) -> io::Result<String> {
+    let path = std::path::absolute(path)?;
+    let path = plan.tree.inside(&path).unwrap_or(path).display().to_string();
+    if !plan.tree.files().exists(&path) {
+        plan.output.warn(format_args!(
+            "--kubeconfig: this node has no {path}; firsthop follows no Nodes until it does"
+        ));
+    }
+    Ok(path)
 }
 
 fn texts(values: &[impl ToString]) -> Value {

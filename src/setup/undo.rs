@@ -23,10 +23,7 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
         output.say("This node is not set up, so there is nothing to undo.");
         return Ok(());
     };
-    if request.move_edited && !request.dry_run {
-        move_edited(&record, &machine.tree, output)?;
-    }
-    let changes = changes(&record, &machine.tree, output)?;
+    let changes = changes(request, &record, &machine.tree, output)?;
     if request.dry_run {
         changes.iter().for_each(|(_, change)| output.say(diff::unified(change)));
         return Ok(());
@@ -85,50 +82,36 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
     Ok(())
 }
 
-/// Renames the edited files of variables, which would otherwise go on naming firsthop's port.
-fn move_edited(record: &Record, tree: &Tree, output: Output<'_>) -> io::Result<()> {
-    for (path, written) in &record.files {
-        let has_variables = path.starts_with(SERVICE_VARIABLES) || path == Path::new(PROFILE);
-        let change =
-            Change { path: path.clone(), from: tree.read(path)?, to: written.original.clone() };
-        let is_edited = change.from.as_ref().is_some_and(|now| !written.is_intact(now));
-        if has_variables && is_edited && !change.is_void() {
-            let saved = path.with_added_extension("saved");
-            fs::rename(tree.real(path), tree.real(&saved)).map_err(failed("move", path))?;
-            output.warn(format_args!(
-                "{} was edited, and is now {}",
-                path.display(),
-                saved.display()
-            ));
-        }
-    }
-    Ok(())
-}
-
 /// The changes that restore every file which is still as setup wrote it.
-fn changes(record: &Record, tree: &Tree, output: Output<'_>) -> io::Result<Vec<(Stage, Change)>> {
+fn changes(
+    request: &UndoRequest,
+    record: &Record,
+    tree: &Tree,
+    output: Output<'_>,
+) -> io::Result<Vec<(Stage, Change)>> {
     let (mut changes, mut keeps_settings) = (Vec::new(), false);
     for (path, written) in &record.files {
-        let from = tree.read(path)?;
-        let change = Change { path: path.clone(), from, to: written.original.clone() };
-        if change.from.as_ref().is_some_and(|now| written.is_intact(now)) {
-            changes.push((written.stage, change));
-        } else if !change.is_void() {
-            output.warn(warnings::edited(path));
-            keeps_settings |= path == Path::new(settings::PATH);
+        let change = written.restoration(tree, path)?;
+        let has_variables = path.starts_with(SERVICE_VARIABLES) || path == Path::new(PROFILE);
+        match &change.from {
+            Some(now) if written.is_intact(now) => changes.push((written.stage, change)),
+            _ if change.is_void() => {}
+            Some(_) if has_variables && request.move_edited => {
+                let (real, path) = (tree.real(path), path.display());
+                fs::rename(&real, real.with_added_extension("saved"))
+                    .map_err(failed("move", &real))?;
+                output.warn(format_args!("{path} was edited, and is now {path}.saved"));
+            }
+            _ => {
+                output.warn(warnings::edited(path));
+                keeps_settings |= path == Path::new(settings::PATH);
+            }
         }
     }
-    changes.retain(|(_, Change { path, .. })| {
-        let is_needed = keeps_settings && path.starts_with(CREDENTIAL_STORE);
-        if is_needed {
-            output.warn(format_args!(
-                "{} is left alone, as {} names it",
-                path.display(),
-                settings::PATH
-            ));
-        }
-        !is_needed
-    });
+    let is_needed = |it: &Change| keeps_settings && it.path.starts_with(CREDENTIAL_STORE);
+    for (_, Change { path, .. }) in changes.extract_if(.., |(_, change)| is_needed(change)) {
+        output.warn(format!("{} is left alone, as {} names it", path.display(), settings::PATH));
+    }
     Ok(changes)
 }
 

@@ -30,7 +30,8 @@ pub async fn examine(destination: &Destination, context: &CheckContext<'_>, sect
     section.add(route(destination, &explanation));
     match explanation.route {
         Action::Block => return section.extend(bypassers(destination, context)),
-        Action::Direct => section.extend(strays(destination, context, &explanation)),
+        Action::Direct if explanation.rule.is_none() => {}
+        Action::Direct => section.extend(strays(destination, context)),
         Action::Upstream => section.extend(bypassers(destination, context)),
     }
     if let Some(barred) = context.barring(Check::TargetConnection, &explanation) {
@@ -54,19 +55,14 @@ pub async fn examine(destination: &Destination, context: &CheckContext<'_>, sect
     }));
     if let Some((chain, took)) = &attempt.chain {
         let own = other.as_ref().and_then(|other| other.chain.as_ref()).map(|(it, _)| it);
-        let resigned = attempt
-            .trail
-            .upstream
-            .as_ref()
-            .and_then(|it| resigned(destination, context, it, chain, own));
+        let upstream = attempt.trail.upstream.as_ref();
+        let resigned = upstream.and_then(|it| resigned(destination, context, it, chain, own));
         section.add(resigned.unwrap_or_else(|| certificate(destination, chain, *took)));
     }
     section.extend(answer(destination, &attempt));
     section.extend(attempt.failure.as_ref().map(|failure| {
-        let check = match attempt.chain {
-            Some(_) => Check::TargetAnswer,
-            None => Check::TargetConnection,
-        };
+        let check =
+            if attempt.chain.is_some() { Check::TargetAnswer } else { Check::TargetConnection };
         check.error(format_args!("{destination}, {way}: {failure}"), remedy(destination, failure))
     }));
     section.extend(other.map(|other| compare(destination, &attempt, &other)));
@@ -77,15 +73,10 @@ pub async fn examine(destination: &Destination, context: &CheckContext<'_>, sect
     }));
 }
 
-/// The services that would give a corporate proxy what should go direct.
-fn strays(
-    destination: &Destination,
-    context: &CheckContext<'_>,
-    explanation: &Explanation,
-) -> Vec<Finding> {
+/// The services that would give a corporate proxy what a rule sends direct.
+fn strays(destination: &Destination, context: &CheckContext<'_>) -> Vec<Finding> {
     let target = &destination.target;
     let stray = |program: &Program| {
-        explanation.rule.as_ref()?;
         let (name, proxy_variable) = (program.name(), program.get(variable_name(destination))?);
         let proxy = proxy_variable.url()?;
         let is_direct = program.no_proxy().covers(&target.host, Some(target.port));
@@ -178,8 +169,8 @@ fn resigned(
             message,
             format_args!(
                 "get that CA's certificate from the proxy's owners, add it to this host's roots \
-                     (update-ca-certificates or update-ca-trust), and restart k3s, containerd and \
-                     Docker; {pods}. firsthop does not: it passes tunnels untouched"
+                 (update-ca-certificates or update-ca-trust), and restart k3s, containerd and \
+                 Docker; {pods}. firsthop does not: it passes tunnels untouched"
             ),
         ),
     })
@@ -190,21 +181,23 @@ fn variable_name(destination: &Destination) -> &'static str {
 }
 
 fn route(destination: &Destination, explanation: &Explanation) -> Finding {
-    let sentence = sentence(explanation);
-    let sentence = sentence.trim_end();
-    match (explanation.route, &explanation.pac_error) {
-        (Action::Block, _) => Check::TargetRoute.error(
-            sentence,
-            format_args!(
-                "if {} should be reachable, take that rule out of `block`",
-                destination.target
-            ),
-        ),
-        (_, Some(_)) => {
-            Check::TargetRoute.error(sentence, "mend the PAC script, or add a rule for this host")
+    let (sentence, target) = (sentence(explanation), &destination.target);
+    let fix = match explanation {
+        Explanation { dns_error: Some(_), .. } => {
+            format!(
+                "mend this host's DNS; or, if {} belongs upstream, add it to `never_bypass`",
+                target.host
+            )
         }
-        _ => Check::TargetRoute.ok(sentence),
-    }
+        Explanation { route: Action::Block, .. } => {
+            format!("if {target} should be reachable, take that rule out of `block`")
+        }
+        Explanation { pac_error: Some(_), .. } => {
+            "mend the PAC script, or add a rule for this host".into()
+        }
+        _ => return Check::TargetRoute.ok(sentence.trim_end()),
+    };
+    Check::TargetRoute.error(sentence.trim_end(), fix)
 }
 
 fn certificate(destination: &Destination, chain: &Chain, took: std::time::Duration) -> Finding {

@@ -74,7 +74,7 @@ async fn scripted(gateway: &Gateway, section: &Section) -> Vec<Proxy> {
     });
     let is_entry =
         |url: &ProxyUrl| gateway.config.upstreams.iter().any(|it| it.url.as_ref() == Some(url));
-    let urls = Proxy::urls_in(&explanation).filter(|url| !is_entry(url));
+    let urls = explanation.proxies.into_iter().filter(|url| !is_entry(url));
     urls.map(|url| Proxy::of_script(url, pac)).collect()
 }
 
@@ -106,18 +106,16 @@ async fn examine(proxy: &Proxy, config: &Config, dialer: &Arc<Dialer>, section: 
         shown.ok().map(|(chain, _)| chain)
     };
     let (chain, probe) = tokio::join!(chain, Probe::send(upstream));
-    let failure = probe.accepted.as_ref().err();
-    let cause = failure.map(|failure| failure.cause);
-    match (failure, cause) {
-        (Some(failure), Some(Cause::WrongScheme)) => {
+    match &probe.accepted {
+        Err(failure) if failure.cause == Cause::WrongScheme => {
             section.add(
-                Check::UpstreamScheme.error(failure, format_args!("change the scheme at {origin}")),
+                Check::UpstreamScheme.error(failure, format!("change the scheme at {origin}")),
             );
         }
-        (Some(failure), Some(Cause::Certificate | Cause::Tls)) => {
+        Err(failure) if matches!(failure.cause, Cause::Certificate | Cause::Tls) => {
             section.add(refused_certificate(proxy, failure, chain.as_ref(), name));
         }
-        (Some(failure), _) if !failure.is_verdict() => {
+        Err(failure) if !failure.is_verdict() => {
             let fix = format!("check that {origin} names a proxy's port, and ask its owners");
             section.add(Check::UpstreamAnswer.error(failure, fix));
         }
@@ -127,7 +125,7 @@ async fn examine(proxy: &Proxy, config: &Config, dialer: &Arc<Dialer>, section: 
             section.extend(probe.findings(proxy));
         }
     }
-    cause != Some(Cause::Credentials)
+    !probe.accepted.is_err_and(|failure| failure.cause == Cause::Credentials)
 }
 
 /// Looks the proxy's name up, and connects to it.
@@ -200,19 +198,16 @@ fn refused_certificate(
     name: &Host,
 ) -> Finding {
     let (address, origin) = (&proxy.url.address, &proxy.settings.origin);
-    let entry = match proxy.named_by == NamedBy::PacScript {
-        true => format!("add an [[upstream]] for {}, and there ", proxy.url),
-        false => String::new(),
+    let is_service = proxy.named_by == NamedBy::Service;
+    // A proxy that only the script names has no place yet for settings of its own.
+    let (entry, place) = match proxy.named_by {
+        NamedBy::PacScript => {
+            (format!("add an [[upstream]] for {}, and there ", proxy.url), "".into())
+        }
+        NamedBy::Configuration | NamedBy::Service => (String::new(), format!(" at {origin}")),
     };
-    let unexplained = || {
-        let place = if proxy.named_by == NamedBy::PacScript {
-            String::new()
-        } else {
-            format!(" at {origin}")
-        };
-        Check::UpstreamCertificate
-            .error(failure, format_args!("{entry}mend the TLS settings{place}"))
-    };
+    let mend = format!("{entry}mend the TLS settings{place}");
+    let unexplained = || Check::UpstreamCertificate.error(failure, &mend);
     let Some(chain) = chain else { return unexplained() };
     let pin = format!("once its owners confirm it, set pin_sha256 = \"{}\"", chain.fingerprint());
     if let Some(pinned) = &proxy.settings.pin_sha256 {
@@ -227,10 +222,10 @@ fn refused_certificate(
         Flaw::Expired | Flaw::NotYetValid => {
             "check this host's clock, then ask the proxy's owners to renew it".into()
         }
-        Flaw::Untrusted if proxy.named_by == NamedBy::Service => {
+        Flaw::Untrusted if is_service => {
             "add that CA to this host's roots, or run `firsthop setup` with --upstream-ca".into()
         }
-        Flaw::OtherName if proxy.named_by == NamedBy::Service => {
+        Flaw::OtherName if is_service => {
             format!("use a name that it has at {origin}")
         }
         Flaw::Untrusted => format!("{entry}give that CA's certificate as ca_file; or, {pin}"),
