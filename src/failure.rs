@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
+use crate::sys;
 use crate::target::Target;
 
 /// Why a request could not be served. Each protocol renders it; nobody matches on its text.
@@ -113,10 +114,17 @@ impl Failure {
     pub fn io(hop: Hop, phase: Phase, error: &io::Error) -> Self {
         use io::ErrorKind as Kind;
         let new = |cause, detail: &str| Self::new(hop.clone(), phase, cause, detail);
-        let exhausted = [libc::EMFILE, libc::ENFILE, libc::ENOBUFS, libc::ENOMEM];
         match error.kind() {
-            _ if error.raw_os_error().is_some_and(|code| exhausted.contains(&code)) => {
+            _ if sys::error::is_shortage(error) => {
                 Self::here(Cause::Limit, format_args!("out of descriptors or memory: {error}"))
+            }
+            // What this host keeps from leaving says nothing about the hop, so it must not name it.
+            Kind::AddrNotAvailable | Kind::AddrInUse | Kind::WouldBlock if phase == Phase::Dial => {
+                Self::here(Cause::Limit, format_args!("out of local ports: {error}"))
+            }
+            Kind::PermissionDenied if phase == Phase::Dial && matches!(hop, Hop::Upstream(_)) => {
+                let detail = format_args!("this host may not dial {hop}: {error}");
+                Self::here(Cause::HostUnreachable, detail)
             }
             Kind::ConnectionRefused => new(Cause::Refused, "refused the connection"),
             Kind::HostUnreachable => new(Cause::HostUnreachable, "is unreachable: no route to it"),
@@ -211,10 +219,10 @@ impl Cause {
 
 /// Escapes whatever is not printable ASCII, and cuts the text to a length that fits a status line.
 fn printable(text: &str) -> Box<str> {
-    const LONGEST: usize = 600;
-    let mut out = String::with_capacity(text.len().min(LONGEST));
+    const MAX_LENGTH: usize = 600;
+    let mut out = String::with_capacity(text.len().min(MAX_LENGTH));
     for c in text.chars() {
-        if out.len() >= LONGEST {
+        if out.len() >= MAX_LENGTH {
             out.push_str("...");
             break;
         }
@@ -229,12 +237,20 @@ fn printable(text: &str) -> Box<str> {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hop {
-            Hop::Client => f.write_str("client ")?,
-            Hop::Here => {}
-            Hop::Origin(target) => write!(f, "origin {target} ")?,
-            Hop::Upstream(proxy) => write!(f, "upstream {proxy} ")?,
+            Hop::Here => f.write_str(&self.detail),
+            hop => write!(f, "{hop} {}", self.detail),
         }
-        f.write_str(&self.detail)
+    }
+}
+
+impl fmt::Display for Hop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Client => f.write_str("client"),
+            Self::Here => f.write_str("firsthop"),
+            Self::Origin(target) => write!(f, "origin {target}"),
+            Self::Upstream(proxy) => write!(f, "upstream {proxy}"),
+        }
     }
 }
 
@@ -248,5 +264,18 @@ mod tests {
     fn quoted_text_cannot_leave_its_line() {
         let failure = Failure::client(Cause::Malformed, "sent a\r\nSet-Cookie: \u{1b}[2Jé");
         assert_eq!(failure.to_string(), r"client sent a\r\nSet-Cookie: \u{1b}[2J\u{e9}");
+    }
+
+    #[test]
+    fn fault_of_this_host_is_not_laid_on_the_next_hop() {
+        use io::ErrorKind::*;
+        let hop = Hop::Upstream(Target::parse("proxy", Some(3128)).unwrap());
+        let blamed = |kind: io::ErrorKind| Failure::io(hop.clone(), Phase::Dial, &kind.into()).hop;
+        for kind in [AddrNotAvailable, AddrInUse, WouldBlock, PermissionDenied] {
+            assert_eq!(blamed(kind), Hop::Here, "{kind}");
+        }
+        for kind in [ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut] {
+            assert_eq!(blamed(kind), hop, "{kind}");
+        }
     }
 }

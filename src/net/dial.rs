@@ -1,14 +1,16 @@
 //! Opens a TCP connection to a next hop, with Happy Eyeballs (RFC 8305).
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, StreamExt as _};
 use tokio::time::timeout;
 
-use super::{Resolver, Socket, Stream};
+use super::dns::Resolver;
+use super::socket::Socket;
+use super::stream::Stream;
 use crate::config::{Config, Timeouts};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::sys::netlink;
@@ -49,13 +51,12 @@ impl Dialer {
         self.refuse_loop(addresses, port, hop)?;
         let attempts = async {
             match addresses {
-                &[only] => Socket::connect((only, port).into()).await,
-                several => Box::pin(race(several, port)).await,
+                &[only] => attempt((only, port).into(), hop).await,
+                several => Box::pin(race(several, port, hop)).await,
             }
         };
         match timeout(self.timeouts.dial, attempts).await {
-            Ok(Ok(socket)) => Ok(socket.into()),
-            Ok(Err(error)) => Err(Failure::io(hop.clone(), Phase::Dial, &error)),
+            Ok(outcome) => outcome.map(Stream::from),
             Err(_) => Err(Failure::timeout(hop.clone(), Phase::Dial, self.timeouts.dial)),
         }
     }
@@ -82,21 +83,47 @@ pub fn reaches(address: SocketAddr, listener: SocketAddr) -> bool {
         && (dialled == bound || is_alias() || (is_covered() && netlink::is_local(dialled)))
 }
 
+/// Connects to one address.
+async fn attempt(address: SocketAddr, hop: &Hop) -> Result<Socket, Failure> {
+    Socket::connect(address).await.map_err(|mut error| {
+        // These errors are this host's own, as when it is out of ports, unless it has no way to the
+        // address at all, as with IPv6 turned off or a `prohibit` route.
+        if matches!(error.kind(), io::ErrorKind::AddrNotAvailable | io::ErrorKind::PermissionDenied)
+            && has_no_route(address)
+        {
+            error = io::ErrorKind::NetworkUnreachable.into();
+        }
+        Failure::io(hop.clone(), Phase::Dial, &error)
+    })
+}
+
+/// Connecting a UDP socket finds a route and a source address, but sends nothing and needs no TCP port.
+fn has_no_route(address: SocketAddr) -> bool {
+    let any =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind(SocketAddr::new(any, 0)).is_ok_and(|socket| socket.connect(address).is_err())
+}
+
 /// Starts an attempt whenever one fails or [`ATTEMPT_DELAY`] passes. The first to connect wins.
-async fn race(addresses: &[IpAddr], port: u16) -> io::Result<Socket> {
+async fn race(addresses: &[IpAddr], port: u16, hop: &Hop) -> Result<Socket, Failure> {
     let mut waiting = interleaved(addresses).into_iter();
     let mut attempts = FuturesUnordered::new();
-    let mut failure: Option<io::Error> = None;
+    let mut failure: Option<Failure> = None;
+    // An address that this host could not try may well be alive, and a refusal says more than the
+    // missing route of the other family.
+    let weight = |it: &Failure| (it.hop == Hop::Here, it.cause == Cause::Refused);
     loop {
-        attempts.extend(waiting.next().map(|address| Socket::connect((address, port).into())));
+        attempts.extend(waiting.next().map(|address| attempt((address, port).into(), hop)));
         match timeout(ATTEMPT_DELAY, attempts.next()).await {
             Ok(Some(Ok(socket))) => return Ok(socket),
-            // A refusal says more than the missing route of the other family.
-            Ok(Some(Err(error))) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                failure = Some(error);
+            Ok(Some(Err(new))) => {
+                failure = failure.filter(|old| weight(old) >= weight(&new)).or(Some(new));
             }
-            Ok(Some(Err(error))) => failure = failure.or(Some(error)),
-            Ok(None) => return Err(failure.unwrap_or(io::ErrorKind::AddrNotAvailable.into())),
+            Ok(None) => {
+                let none =
+                    || Failure::new(hop.clone(), Phase::Lookup, Cause::Dns, "has no address");
+                return Err(failure.unwrap_or_else(none));
+            }
             Err(_) => {}
         }
     }
@@ -128,7 +155,9 @@ mod tests {
     async fn a_refused_address_gives_way_to_the_next() {
         let listener = std::net::TcpListener::bind("127.0.0.2:0").unwrap();
         let open = listener.local_addr().unwrap();
-        let socket = race(&["127.0.0.3".parse().unwrap(), open.ip()], open.port()).await.unwrap();
+        let socket = race(&["127.0.0.3".parse().unwrap(), open.ip()], open.port(), &Hop::Here)
+            .await
+            .unwrap();
         assert_eq!(socket.tcp().peer_addr().unwrap(), open);
     }
 }

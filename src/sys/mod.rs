@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub mod child;
+pub mod error;
 pub mod file;
 pub mod gssapi;
 pub mod handover;

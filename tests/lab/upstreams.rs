@@ -1,5 +1,7 @@
 //! Every kind of upstream, played by squid and dante.
 
+use std::net::TcpListener;
+
 use crate::support::*;
 
 /// Were this not so, the other tests could pass with a firsthop that routes wrongly.
@@ -251,4 +253,41 @@ fn assert_bad_gateway(lab: &Lab, firsthop: &Firsthop, words: &[&str]) {
         assert!(status.starts_with("HTTP/1.1 502 firsthop: "), "{url}: {answer}");
         assert!(words.iter().all(|word| status.contains(word)), "{url}: no {words:?} in {status}");
     }
+}
+
+/// A daemon on the node with `upstream` and then `direct`, and an origin that only `direct` reaches.
+fn with_direct_after(lab: &Lab, upstream: &str) -> (Firsthop, Origin) {
+    let flags = ["--upstream", upstream, "--upstream", "direct", "--no-discovery"];
+    (lab.firsthop(flags), Origin::http(&lab.worker, 80))
+}
+
+fn set_sysctl(host: &Host, name: &str, value: &str) {
+    host.enter(|| std::fs::write(format!("/proc/sys/net/{name}"), value)).unwrap();
+}
+
+#[test]
+fn shortage_of_local_ports_does_not_let_direct_take_over() {
+    let lab = Lab::new();
+    let _upstream = lab.node.enter(|| TcpListener::bind("127.0.0.1:3999")).unwrap();
+    let (firsthop, origin) = with_direct_after(&lab, "http://127.0.0.1:3999");
+    set_sysctl(&lab.node, "ipv4/ip_local_port_range", "20000 20007");
+    let _all_ports = [(); 8].map(|()| lab.node.connect("127.0.0.1:3999"));
+
+    let failure = lab.curl(&firsthop.url(), &format!("http://{WORKER_IP}/")).run().failure();
+
+    assert!(failure.contains("503"), "{failure}");
+    firsthop.wait_for_log("out of local ports");
+    assert!(origin.requests().is_empty() && !firsthop.log().contains("upstream is down"));
+}
+
+#[test]
+fn ipv6_upstream_is_down_for_a_host_without_ipv6() {
+    let lab = Lab::new();
+    set_sysctl(&lab.node, "ipv6/conf/all/disable_ipv6", "1");
+    let (firsthop, _origin) = with_direct_after(&lab, "http://[::1]:3999");
+
+    let page = lab.curl(&firsthop.url(), &format!("http://{WORKER_IP}/")).run().stdout();
+
+    assert_eq!(page, GREETING);
+    firsthop.wait_for_log("upstream is down");
 }
