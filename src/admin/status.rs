@@ -64,6 +64,8 @@ pub struct UpstreamStatus {
     pub down: bool,
     /// Why it was last marked down.
     pub last_fault: Option<String>,
+    /// Why logins to it are failing, until one works.
+    pub login_fault: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -136,6 +138,7 @@ pub(super) fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
         from_pac,
         down: upstream.is_some_and(|it| it.health.is_down()),
         last_fault: upstream.and_then(|it| Some(it.health.last_fault()?.to_string())),
+        login_fault: upstream.and_then(|it| Some(it.login_fault()?.to_string())),
     };
     let configured = gateway.upstreams.iter().map(|(use_for, next)| match next {
         Next::Direct => status(None, *use_for, false),

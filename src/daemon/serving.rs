@@ -165,8 +165,14 @@ fn prepare(
         Some(old) => old.discovery.clone(),
         None => Arc::new(Discovery::start(&config, connect)),
     };
-    let gateway =
-        Gateway::new(config.clone(), resolver.clone(), discovery.learned(), listeners.own())?;
+    let old_gateway = old_snapshot.map(|old| &*old.gateway);
+    let gateway = Gateway::new(
+        config.clone(),
+        resolver.clone(),
+        discovery.learned(),
+        listeners.own(),
+        old_gateway,
+    )?;
 
     // This comes last, as a failure after it would leave a predecessor without its admin socket.
     listeners.bind_admin_path(&config, old.map(|old| &old.listeners), is_successor)?;

@@ -37,7 +37,7 @@ struct Standalone {
 impl Connector {
     /// Puts a daemon's gateway in force.
     pub fn set(&self, gateway: Arc<Gateway>) {
-        gateway.hops.scripted.take_over(self.0.borrow().as_ref().map(|old| &old.hops.scripted));
+        gateway.hops.take_over(self.0.borrow().as_ref().map(|old| &old.hops));
         self.0.send_replace(Some(gateway));
     }
 

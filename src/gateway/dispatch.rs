@@ -1,9 +1,9 @@
 //! Takes a request through the router to its next hops.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use super::direct::DirectDialer;
 use super::explain::{Destination, Explanation};
@@ -13,13 +13,14 @@ use super::router::Router;
 use crate::config::{self, Config, Traffic};
 use crate::discover::Learned;
 use crate::failure::{Cause, Failure, Hop, Phase};
-use crate::net::tls::{self, Trust};
+use crate::net::http::{LeasedResponse, PoolKey, Request};
+use crate::net::tls;
 use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
 use crate::route::{Client, Way};
 use crate::target::Target;
 use crate::telemetry::Trail;
-use crate::upstream::{self, Answer, Key, Request, Upstream};
+use crate::upstream::{self, Upstream};
 
 /// One configuration's way out. A reload makes a new one.
 pub struct Gateway {
@@ -31,7 +32,7 @@ pub struct Gateway {
     pub(super) direct: DirectDialer,
     context: Arc<upstream::Context>,
     /// For requests with an `https://` URI, which are rare enough to load the roots on demand.
-    web: OnceLock<Result<tls::Connector, String>>,
+    web: OnceCell<tls::Connector>,
 }
 
 /// Where this instance listens.
@@ -42,21 +43,24 @@ pub struct OwnAddresses {
 }
 
 impl Gateway {
+    /// On a reload, the upstreams that `previous` has too keep their health and their logins.
     pub fn new(
         config: Arc<Config>,
         resolver: Arc<Resolver>,
         learned: watch::Receiver<Arc<Learned>>,
         own: OwnAddresses,
+        previous: Option<&Self>,
     ) -> Result<Self, config::Error> {
         let dialer = Dialer::new(&config, resolver, own.listeners);
-        let context = upstream::Context::new(&config, dialer.clone());
+        let context =
+            upstream::Context::after(previous.map(|it| &*it.context), &config, dialer.clone());
         let hops = NextHops::new(&config, &context)?;
         Ok(Self {
             upstreams: hops.upstreams.clone(),
             router: Router::new(config.clone(), dialer.clone(), learned),
             hops,
             direct: DirectDialer { dialer, admin: own.admin },
-            web: OnceLock::new(),
+            web: OnceCell::new(),
             context,
             config,
         })
@@ -74,7 +78,7 @@ impl Gateway {
         learned: Learned,
     ) -> Result<Self, config::Error> {
         let (_, learned) = watch::channel(Arc::new(learned));
-        Self::new(config.clone(), Resolver::new(config), learned, own)
+        Self::new(config.clone(), Resolver::new(config), learned, own, None)
     }
 
     /// Opens a stream to `target` the way the rules say. Never tries the other way.
@@ -110,7 +114,7 @@ impl Gateway {
         request: &Request,
         requester: Requester<'_>,
         trail: &mut Trail,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<LeasedResponse, Failure> {
         let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
         let path = request.uri().path_and_query().map_or("", |path| path.as_str());
         let route = self.router.route(requester, &request.target, traffic).await;
@@ -174,7 +178,7 @@ impl Gateway {
         route: &Route<'_>,
         request: &Request,
         requester: Requester<'_>,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<LeasedResponse, Failure> {
         let (target, is_secure) = (request.target.clone(), request.is_secure);
         let origin = Hop::Origin(target.clone());
         let key = match next {
@@ -182,9 +186,9 @@ impl Gateway {
                 return upstream.request(request).await;
             }
             Next::Proxy(upstream) => {
-                Key::Tunnel { target, is_secure, upstream: upstream.label.clone() }
+                PoolKey::Tunnel { target, is_secure, upstream: upstream.label.clone() }
             }
-            Next::Direct => Key::Direct {
+            Next::Direct => PoolKey::Direct {
                 target,
                 is_secure,
                 client: requester.client,
@@ -199,8 +203,8 @@ impl Gateway {
     }
 
     async fn secure(&self, stream: Stream, target: &Target, hop: &Hop) -> Result<Stream, Failure> {
-        let web = self.web.get_or_init(|| tls::Connector::new(Trust::system(None)?, None));
-        let web = web.as_ref().map_err(|why| Failure::here(Cause::Certificate, why))?;
+        let web = self.web.get_or_try_init(|| tls::Connector::system(None)).await;
+        let web = web.map_err(|why| Failure::here(Cause::Certificate, why))?;
         web.connect(stream, &target.host, hop, self.config.timeouts.tls).await
     }
 

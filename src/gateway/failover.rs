@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::route::Route;
 use super::scripted::Scripted;
 use crate::config::{self, Config, ProxyUrl, Traffic};
-use crate::failure::{Cause, Failure, Phase};
+use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::pac::{Fault, ProxyList};
 use crate::route::{Action, Client, Way};
 use crate::telemetry::Trail;
@@ -22,6 +22,7 @@ pub struct NextHops {
     /// The configured upstreams, in failover order.
     pub upstreams: Vec<(Traffic, Next)>,
     pub scripted: Scripted,
+    context: Arc<upstream::Context>,
 }
 
 /// Where one route leads.
@@ -55,7 +56,19 @@ impl NextHops {
         Ok(Self {
             upstreams: config.upstreams.iter().map(next).collect::<Result<_, config::Error>>()?,
             scripted: Scripted::new(config.clone(), context.clone()),
+            context: context.clone(),
         })
+    }
+
+    /// Puts these hops in force for a daemon, in place of `previous`.
+    pub fn take_over(&self, previous: Option<&Self>) {
+        self.context.end_pauses();
+        for (_, next) in &self.upstreams {
+            if let Next::Proxy(upstream) = next {
+                upstream.take_over();
+            }
+        }
+        self.scripted.take_over(previous.map(|hops| &hops.scripted));
     }
 
     /// Only a PAC script sees `path`, a plain request's path and query.
@@ -99,7 +112,7 @@ impl NextHops {
 
     fn scripted_hops(&self, route: &Route<'_>, answer: &ProxyList) -> Result<Vec<Next>, Failure> {
         let proxies = answer.hops().iter().flatten();
-        let by_proxy = |url| self.proxy(url, route.traffic).map(Next::Proxy);
+        let by_proxy = |url| Next::Proxy(self.proxy(url, route.traffic));
         match (&route.decision.rule, proxies.clone().next()) {
             (Some(rule), None) => {
                 let why = format_args!(
@@ -110,20 +123,22 @@ impl NextHops {
             }
             // A pod is refused every direct dial, and the refusal would hide the proxy's failure.
             (rule, Some(_)) if rule.is_some() || route.client == Client::Pod => {
-                proxies.map(by_proxy).collect()
+                Ok(proxies.map(by_proxy).collect())
             }
-            _ => (answer.hops().iter())
-                .map(|hop| hop.as_ref().map_or(Ok(Next::Direct), by_proxy))
-                .collect(),
+            _ => Ok(answer
+                .hops()
+                .iter()
+                .map(|hop| hop.as_ref().map_or(Next::Direct, by_proxy))
+                .collect()),
         }
     }
 
-    fn proxy(&self, url: &ProxyUrl, traffic: Traffic) -> Result<Arc<Upstream>, Failure> {
+    fn proxy(&self, url: &ProxyUrl, traffic: Traffic) -> Arc<Upstream> {
         let mut entries = self.configured(traffic).chain(self.upstreams.iter().map(|it| &it.1));
         if let Some(Next::Proxy(entry)) =
             entries.find(|next| matches!(next, Next::Proxy(entry) if entry.url == *url))
         {
-            return Ok(entry.clone());
+            return entry.clone();
         }
         self.scripted.proxy(url)
     }
@@ -178,19 +193,14 @@ impl<'a> Attempts<'a> {
         result: Result<T, Failure>,
         is_intact: impl FnOnce(&Failure) -> bool,
     ) -> Option<Result<T, Failure>> {
-        let Err(failure) = &result else {
-            if let Next::Proxy(upstream) = &self.current {
-                upstream.mark_up();
-            }
-            return Some(result);
-        };
+        let Err(failure) = &result else { return Some(result) };
         let next = match &self.current {
-            Next::Proxy(upstream) if upstream.is_at_fault(failure) => {
-                upstream.mark_down(failure);
-                self.later.next()
-            }
+            Next::Proxy(upstream) if upstream.is_at_fault(failure) => self.later.next(),
             // For a list such as `DIRECT; PROXY p`. What a rule sends direct has no later hop.
-            Next::Direct if matches!(failure.phase, Phase::Lookup | Phase::Dial) => {
+            Next::Direct
+                if matches!(failure.phase, Phase::Lookup | Phase::Dial)
+                    && failure.hop != Hop::Here =>
+            {
                 self.later.next().filter(|next| !next.is_down() && failure.cause != Cause::Loop)
             }
             _ => None,

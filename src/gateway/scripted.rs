@@ -2,19 +2,20 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::route::Route;
 use crate::config::{self, Config, ProxyUrl, Traffic};
-use crate::failure::{Cause, Failure};
 use crate::pac::{Arguments, Fault, Mode, Pac, ProxyList};
 use crate::target::Host;
 use crate::upstream::{self, Upstream};
 
 /// How many of the script's own proxies keep their health and authentication between requests.
 const MAX_PROXIES: usize = 256;
+/// A reload forgets a proxy that the script has not named for so long, which ends any probing of it.
+const RETIRED_AFTER: Duration = Duration::from_hours(1);
 
 pub struct Scripted {
     config: Arc<Config>,
@@ -29,8 +30,19 @@ impl Scripted {
         Self { config, context, pac: OnceLock::new(), proxies: Mutex::default() }
     }
 
-    /// Starts loading the script for a daemon, in place of the one that `previous` has.
+    /// Starts loading the script for a daemon, in place of the one that `previous` has, and keeps what
+    /// is known of the proxies that that one has named.
     pub fn take_over(&self, previous: Option<&Self>) {
+        if let Some(previous) = previous.filter(|_| self.is_configured()) {
+            let is_listed =
+                |url| self.config.upstreams.iter().any(|it| it.url.as_ref() == Some(url));
+            let known = previous.proxies.lock();
+            let kept = known
+                .iter()
+                .filter(|&(url, (named, _))| named.elapsed() < RETIRED_AFTER && !is_listed(url))
+                .map(|(url, (named, _))| (url.clone(), (*named, self.unlisted_proxy(url))));
+            self.proxies.lock().extend(kept);
+        }
         let previous = previous.and_then(|scripted| scripted.pac.get()?.as_ref());
         let start = || Pac::start(&self.config, &self.context.dialer, Mode::Daemon, previous);
         self.pac.get_or_init(start);
@@ -65,21 +77,21 @@ impl Scripted {
     }
 
     /// The upstream for a proxy that only the script names.
-    pub fn proxy(&self, url: &ProxyUrl) -> Result<Arc<Upstream>, Failure> {
+    pub fn proxy(&self, url: &ProxyUrl) -> Arc<Upstream> {
         let mut proxies = self.proxies.lock();
         let upstream = match proxies.get(url) {
             Some((_, upstream)) => upstream.clone(),
-            None => self.unlisted_proxy(url)?,
+            None => self.unlisted_proxy(url),
         };
         proxies.insert(url.clone(), (Instant::now(), upstream.clone()));
         if proxies.len() > MAX_PROXIES {
             let oldest = proxies.values().map(|&(named, _)| named).min();
             proxies.retain(|_, &mut (named, _)| Some(named) > oldest);
         }
-        Ok(upstream)
+        upstream
     }
 
-    fn unlisted_proxy(&self, url: &ProxyUrl) -> Result<Arc<Upstream>, Failure> {
+    fn unlisted_proxy(&self, url: &ProxyUrl) -> Arc<Upstream> {
         let pac = self.config.pac.as_ref();
         let settings = config::Upstream {
             url: Some(url.clone()),
@@ -88,8 +100,8 @@ impl Scripted {
             ca_file: pac.and_then(|pac| pac.ca_file.clone()),
             ..config::Upstream::default()
         };
-        Upstream::new(url.clone(), settings, &self.context).map_err(|why| {
-            Failure::here(Cause::Script, format_args!("the PAC script names {url}, but {why}"))
-        })
+        let upstream = Upstream::scripted(url.clone(), settings, &self.context);
+        upstream.take_over();
+        upstream
     }
 }

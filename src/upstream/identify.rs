@@ -10,10 +10,9 @@ use http::StatusCode;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::Upstream;
+use super::link::Link;
 use crate::config::ProxyScheme;
 use crate::failure::{Cause, Failure, Phase};
-use crate::net::Stream;
 use crate::net::tls::{Connector, Trust};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -21,85 +20,68 @@ const REMEMBERED: Duration = Duration::from_secs(10);
 
 /// What the last probes found, and when.
 #[derive(Default)]
-pub(super) struct Identified(Mutex<Option<(Instant, Option<ProxyScheme>)>>);
+pub struct SpokenScheme(Mutex<Option<(Instant, Option<ProxyScheme>)>>);
 
-impl Upstream {
-    /// Replaces `failure` with the wrong scheme that is behind it, if one is.
-    pub(super) async fn explain(&self, failure: Failure) -> Failure {
-        // After a good TLS handshake the scheme is right, and a bad one was explained on the spot.
-        if self.tls.is_some() {
-            return failure;
-        }
-        self.other_scheme(&failure).await.map_or(failure, |scheme| self.mismatch(scheme))
-    }
-
-    /// The scheme that the proxy speaks in place of its own, if `failure` hints at one.
-    pub(super) async fn other_scheme(&self, failure: &Failure) -> Option<ProxyScheme> {
+impl SpokenScheme {
+    /// The scheme that the proxy speaks in place of its URL's, if `failure` hints at one.
+    pub async fn behind(&self, failure: &Failure, link: &Link) -> Option<ProxyScheme> {
         let is_suspect = match failure.cause {
             Cause::Reset | Cause::Protocol | Cause::Denied(StatusCode::BAD_REQUEST) => true,
             Cause::Timeout => failure.phase == Phase::Tls,
             _ => false,
         };
-        if !is_suspect || failure.hop != self.hop {
+        if !is_suspect || failure.hop != link.hop {
             return None;
         }
-        let mut last = self.identified.0.lock().await;
+        let mut last = self.0.lock().await;
         if last.is_none_or(|(at, _)| at.elapsed() > REMEMBERED) {
-            *last = Some((Instant::now(), self.identify().await));
+            *last = Some((Instant::now(), identify(link).await));
         }
-        last.and_then(|(_, scheme)| scheme).filter(|&scheme| scheme != self.url.scheme)
+        last.and_then(|(_, scheme)| scheme).filter(|&scheme| scheme != link.url.scheme)
     }
+}
 
-    pub(super) fn mismatch(&self, spoken: ProxyScheme) -> Failure {
-        let words = |scheme| match scheme {
-            ProxyScheme::Http => ("plain HTTP", "http"),
-            ProxyScheme::Https => ("TLS", "https"),
-            ProxyScheme::Socks5 => ("SOCKS5", "socks5"),
-        };
-        let ((spoken, scheme), (written, _)) = (words(spoken), words(self.url.scheme));
-        let phase = if self.tls.is_some() { Phase::Tls } else { Phase::Answer };
-        let detail = format!("speaks {spoken}, not {written}; write {scheme}://");
-        Failure::new(self.hop.clone(), phase, Cause::WrongScheme, detail)
-    }
+/// The failure of a proxy that speaks another scheme than its URL's.
+pub fn mismatch(link: &Link, spoken: ProxyScheme) -> Failure {
+    let words = |scheme| match scheme {
+        ProxyScheme::Http => ("plain HTTP", "http"),
+        ProxyScheme::Https => ("TLS", "https"),
+        ProxyScheme::Socks5 => ("SOCKS5", "socks5"),
+    };
+    let ((spoken, scheme), (written, _)) = (words(spoken), words(link.url.scheme));
+    let phase = if link.url.scheme == ProxyScheme::Https { Phase::Tls } else { Phase::Answer };
+    let detail = format!("speaks {spoken}, not {written}; write {scheme}://");
+    Failure::new(link.hop.clone(), phase, Cause::WrongScheme, detail)
+}
 
-    async fn identify(&self) -> Option<ProxyScheme> {
-        // TLS comes first, as many TLS servers refuse plain HTTP in plain HTTP.
-        let schemes = [ProxyScheme::Https, ProxyScheme::Http, ProxyScheme::Socks5];
-        let answers = join_all(schemes.map(|scheme| timeout(TIMEOUT, self.speaks(scheme)))).await;
-        schemes.into_iter().zip(answers).find_map(|(scheme, speaks)| speaks.ok()?.then_some(scheme))
-    }
+async fn identify(link: &Link) -> Option<ProxyScheme> {
+    // TLS comes first, as many TLS servers refuse plain HTTP in plain HTTP.
+    let schemes = [ProxyScheme::Https, ProxyScheme::Http, ProxyScheme::Socks5];
+    let answers = join_all(schemes.map(|scheme| timeout(TIMEOUT, speaks(link, scheme)))).await;
+    schemes.into_iter().zip(answers).find_map(|(scheme, speaks)| speaks.ok()?.then_some(scheme))
+}
 
-    async fn speaks(&self, scheme: ProxyScheme) -> bool {
-        let Ok(mut stream) = self.dial().await else { return false };
-        match scheme {
-            ProxyScheme::Socks5 => self.wants_socks_login(&mut stream).await.is_ok(),
-            // Where TLS was asked for, a request in plain text is the last resort.
-            ProxyScheme::Http if self.tls.is_some() => {
-                let nonsense = stream.send(b"\x16\x03\x01\r\n\r\n").await;
-                let answers_ping = async { self.ping(&mut self.dial().await?).await };
-                let refusal = timeout(TIMEOUT / 2, self.reply(&mut stream));
-                (nonsense.is_ok() && matches!(refusal.await, Ok(Ok(_))))
-                    || answers_ping.await.is_ok()
-            }
-            ProxyScheme::Http => self.ping(&mut stream).await.is_ok(),
-            ProxyScheme::Https => {
-                // No certificate has this pin: to be shown one is proof enough.
-                let Ok(tls) = Connector::new(Trust::Pin(String::new()), None) else { return false };
-                let handshake =
-                    tls.connect(stream, &self.url.address.host, &self.hop, TIMEOUT).await;
-                handshake
-                    .is_err_and(|failure| matches!(failure.cause, Cause::Certificate | Cause::Tls))
-            }
+async fn speaks(link: &Link, scheme: ProxyScheme) -> bool {
+    let Ok(mut stream) = link.dial().await else { return false };
+    match scheme {
+        ProxyScheme::Socks5 => {
+            // Version 5 and two methods: no login, and a password.
+            stream.send(&[5, 2, 0, 2]).await.is_ok()
+                && stream.fill().await.is_ok()
+                && stream.ahead().starts_with(&[5])
         }
-    }
-
-    /// Sends a request that an HTTP proxy answers itself, with whatever status.
-    pub(super) async fn ping(&self, stream: &mut Stream) -> Result<(), Failure> {
-        let host = &self.url.address;
-        let request = format!(
-            "OPTIONS * HTTP/1.1\r\nHost: {host}\r\nMax-Forwards: 0\r\nConnection: close\r\n\r\n"
-        );
-        stream.send(request.as_bytes()).await.map_err(|error| self.broken(&error))?;
-        self.reply(stream).await.map(drop)
+        // Where TLS was asked for, a request in plain text is the last resort.
+        ProxyScheme::Http if link.url.scheme == ProxyScheme::Https => {
+            let refusal = timeout(TIMEOUT / 2, link.exchange(&mut stream, b"\x16\x03\x01\r\n\r\n"));
+            let answers_ping = async { link.ping(&mut link.dial().await?).await };
+            matches!(refusal.await, Ok(Ok(_))) || answers_ping.await.is_ok()
+        }
+        ProxyScheme::Http => link.ping(&mut stream).await.is_ok(),
+        ProxyScheme::Https => {
+            // No certificate has this pin: to be shown one is proof enough.
+            let Ok(tls) = Connector::new(Trust::Pin(String::new()), None) else { return false };
+            let handshake = tls.connect(stream, &link.url.address.host, &link.hop, TIMEOUT).await;
+            handshake.is_err_and(|failure| matches!(failure.cause, Cause::Certificate | Cause::Tls))
+        }
     }
 }

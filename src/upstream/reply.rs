@@ -4,15 +4,13 @@ use std::mem::MaybeUninit;
 
 use http::StatusCode;
 
-use super::Upstream;
 use super::auth::Offer;
-use crate::failure::{Cause, Failure};
 use crate::net::Stream;
-use crate::net::http::{Framing, MAX_FIELDS, head};
+use crate::net::http::{Framing, MAX_FIELDS};
 use crate::target::without_secrets;
 
 /// The longest body of a 407 that is read past, to keep its connection.
-pub(super) const LONGEST_CHALLENGE: usize = 1 << 20;
+pub const MAX_CHALLENGE_BODY: usize = 1 << 20;
 
 /// The head of a proxy's answer.
 pub struct Reply {
@@ -28,31 +26,6 @@ pub struct Challenge {
     pub offer: Offer,
     /// Its body, unless the connection ends with it.
     pub body: Option<Framing>,
-}
-
-impl Upstream {
-    /// Reads past any interim answers to the final one, all within one head's limit.
-    pub(super) async fn reply(&self, stream: &mut Stream) -> Result<Reply, Failure> {
-        let mut room = self.context.limits.head_size;
-        loop {
-            let (reply, length) =
-                head::read(stream, room, Reply::parse).await.map_err(|error| match error {
-                    head::Error::Io(error) => self.broken(&error),
-                    head::Error::TooLarge => {
-                        self.failure(Cause::Protocol, "answered with a head over limits.head_size")
-                    }
-                    head::Error::Parse(why) => self.failure(
-                        Cause::Protocol,
-                        format_args!("answered with something that is not HTTP: {why}"),
-                    ),
-                })?;
-            stream.consume(length);
-            room -= length;
-            if !reply.status.is_informational() || reply.status == StatusCode::SWITCHING_PROTOCOLS {
-                return Ok(reply);
-            }
-        }
-    }
 }
 
 impl Reply {
@@ -100,7 +73,7 @@ impl Challenge {
 }
 
 /// Reads past a body, and says whether `stream` can carry another request.
-pub(super) async fn skip(stream: &mut Stream, mut body: Framing) -> bool {
+pub async fn skip(stream: &mut Stream, mut body: Framing) -> bool {
     let mut skipped = 0;
     while let Ok(count) = body.advance(stream.ahead()) {
         stream.consume(count);
@@ -108,7 +81,7 @@ pub(super) async fn skip(stream: &mut Stream, mut body: Framing) -> bool {
         if body.is_done() {
             return stream.ahead().is_empty();
         }
-        if skipped > LONGEST_CHALLENGE || !matches!(stream.fill().await, Ok(1..)) {
+        if skipped > MAX_CHALLENGE_BODY || !matches!(stream.fill().await, Ok(1..)) {
             break;
         }
     }

@@ -3,6 +3,8 @@
 mod bodies;
 mod corp;
 mod lockout;
+mod reload;
+mod reports;
 
 use self::corp::Corp;
 use crate::support::*;
@@ -19,6 +21,10 @@ fn entry(parent: &Parent, keys: &str) -> String {
 /// The machine's own Kerberos set-up stays out of it.
 fn configured(config: &str) -> Builder {
     Proxy::builder().env("KRB5_CONFIG", "/dev/null").env("KRB5CCNAME", "MEMORY:").config(config)
+}
+
+fn observed(parent: &Parent, keys: &str) -> Builder {
+    configured(&entry(parent, keys)).flag("--admin", "./admin.sock")
 }
 
 fn through(parent: &Parent, keys: &str) -> Proxy {

@@ -310,3 +310,39 @@ fn timeouts_of_one_host_or_in_one_burst_or_between_successes_are_no_stall() {
 
     assert_eq!(second.connections(), 0);
 }
+
+#[test]
+fn hung_upstream_stays_down_through_a_reload_and_is_still_probed() {
+    let stays_down = |is_scripted| {
+        let ((first, is_faulty), second) = (faulty(hang), Parent::accepting());
+        let answer = format!("PROXY {}; PROXY {}", first.address(), second.address());
+        let script = format!("function FindProxyForURL() {{ return '{answer}' }}");
+        let builder = match is_scripted {
+            true => Proxy::builder().flag("--pac", "a.pac").file("a.pac", script),
+            false => in_order(&[&first, &second]),
+        };
+        let proxy = builder.config(HASTY).start();
+        proxy.tunnel(OUTSIDE).assert_echoes();
+
+        proxy.reload();
+
+        proxy.tunnel(OUTSIDE).assert_echoes();
+        assert_eq!([asked(&first), asked(&second)], [1, 2]);
+        is_faulty.store(false, SeqCst);
+        assert_returns_to(&first, &proxy);
+    };
+    std::thread::scope(|scope| _ = [false, true].map(|it| scope.spawn(move || stays_down(it))));
+}
+
+#[test]
+fn plain_request_leaves_the_only_upstream_once_that_is_found_hung() {
+    let (parent, _) = faulty(hang);
+    let proxy = in_order(&[&parent]).config(HASTY).start();
+    let mut client = proxy.dial();
+    client.send_head("GET", PAGE, &[]);
+    eventually("the request arrives", || asked(&parent) == 1);
+
+    proxy.connect(OUTSIDE).assert_failure(504, &[]);
+
+    client.reply().assert_failure(504, &[&parent.to_string(), "within 3s"]);
+}

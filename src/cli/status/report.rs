@@ -72,6 +72,9 @@ fn upstream(upstream: &UpstreamStatus) -> Row {
     };
     let state = match &upstream.last_fault {
         Some(fault) if upstream.down => styled(BAD, format_args!("down: {fault}")),
+        _ if let Some(fault) = &upstream.login_fault => {
+            styled(BAD, format_args!("logins fail: {fault}"))
+        }
         Some(fault) => styled(GOOD, format_args!("up again, after: {fault}")),
         None if upstream.url == "direct" => cell(""),
         // Nothing asks an upstream but requests, and there may have been none.

@@ -20,10 +20,13 @@ use crate::target::Target;
 /// How long a body waits for a `100 Continue` from a next hop that may never send one.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 pub struct Request {
     pub target: Target,
     /// Whether its URI is `https://`.
     pub is_secure: bool,
+    /// Whether firsthop made it itself, and so may quote its response.
+    pub is_own: bool,
     /// With an absolute URI, and no hop-by-hop fields.
     head: Parts,
     body: Option<SharedBody>,
@@ -45,11 +48,12 @@ impl Request {
             private.get_or_init(IdlePool::private);
         }
         let body = (!body.is_end_stream()).then(|| SharedBody::new(body));
-        Self { target, is_secure, head, body, private: private.get().cloned() }
+        Self { target, is_secure, is_own: false, head, body, private: private.get().cloned() }
     }
 
+    /// A request of firsthop's own.
     pub fn bodiless(target: Target, is_secure: bool, head: Parts) -> Self {
-        Self { target, is_secure, head, body: None, private: None }
+        Self { target, is_secure, is_own: true, head, body: None, private: None }
     }
 
     pub fn uri(&self) -> &Uri {

@@ -8,7 +8,7 @@ mod provider;
 mod server;
 
 pub use client::{Connector, Trust, peer_certificate};
-pub use key_holder::{KeyHolder, fingerprint};
+pub use key_holder::fingerprint;
 pub use local_ca::CA_FILE;
 pub use provider::{ALPN, HANDSHAKE, PROVIDER};
 pub use server::Acceptor;

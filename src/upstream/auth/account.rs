@@ -1,7 +1,7 @@
 //! A user and a password, shared by every upstream that is given them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
 use base64::Engine as _;
@@ -10,24 +10,28 @@ use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretBox, SecretString};
 use tokio::task::spawn_blocking;
 
-use super::gate::Gate;
+use super::attempts::Event;
+use super::limiter::LoginLimiter;
 use super::ntlm;
 use crate::config::{Credentials, Secret};
 
 pub struct Account {
-    pub username: String,
-    pub gate: Gate,
+    username: String,
+    pub limiter: LoginLimiter,
     /// A scheme stronger than Basic was rejected, and none has been accepted since.
     pub strong_rejected: AtomicBool,
     password: Option<Secret>,
     nt_hash: Option<Secret>,
     keys: ArcSwapOption<Keys>,
+    /// There has been a reload since the password was read.
+    is_stale: AtomicBool,
     /// Held while the secrets are read, so that a stuck file system costs one thread.
     reading: tokio::sync::Mutex<()>,
 }
 
 /// The secret in each form that a scheme needs.
 pub struct Keys {
+    pub username: String,
     pub password: SecretString,
     pub nt_hash: SecretBox<[u8; 16]>,
     pub basic: HeaderValue,
@@ -41,7 +45,8 @@ impl Account {
         let has_secret = password.is_some() || nt_hash.is_some() || keytab.is_none();
         Some(Self {
             username: username.filter(|_| has_secret)?,
-            gate: Gate::default(),
+            limiter: LoginLimiter::default(),
+            is_stale: false.into(),
             strong_rejected: false.into(),
             password,
             nt_hash,
@@ -73,15 +78,27 @@ impl Account {
         self.password.is_some() || self.nt_hash.is_none()
     }
 
+    /// Ends any pause, and has the next login read the password again.
+    pub fn reloaded(&self) {
+        self.limiter.on(Event::Reloaded);
+        self.strong_rejected.store(false, Relaxed);
+        self.is_stale.store(true, Relaxed);
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.is_stale.load(Relaxed)
+    }
+
     /// `None` until [`refresh`](Self::refresh) has worked once.
     pub fn keys(&self) -> Option<Arc<Keys>> {
         self.keys.load_full()
     }
 
-    /// Reads the secret again, and opens the gate if it has changed. A file that can no longer be
+    /// Reads the secret again, and ends any pause if it has changed. A file that can no longer be
     /// read, perhaps because it is being rewritten, leaves the last secret in use.
     pub async fn refresh(&self) -> Result<(), String> {
         let _reading = self.reading.lock().await;
+        self.is_stale.store(false, Relaxed);
         let old = self.keys();
         let password = match self.password.clone() {
             Some(file @ Secret::File(_)) => {
@@ -94,7 +111,7 @@ impl Account {
             (Ok(new), Some(old)) if new.expose_secret() == old.password.expose_secret() => {}
             (Ok(new), _) => {
                 self.keys.store(Some(Arc::new(self.derive(new)?)));
-                self.gate.reset();
+                self.limiter.on(Event::SecretChanged);
             }
             (Err(_), Some(_)) => {}
             (Err(why), None) => return Err(why),
@@ -111,7 +128,12 @@ impl Account {
         };
         let pair = SecretString::from(format!("{}:{}", self.username, password.expose_secret()));
         let basic = field("Basic", pair.expose_secret().as_bytes());
-        Ok(Keys { password, nt_hash: Box::new(nt_hash).into(), basic })
+        Ok(Keys {
+            username: self.username.clone(),
+            password,
+            nt_hash: Box::new(nt_hash).into(),
+            basic,
+        })
     }
 }
 

@@ -49,10 +49,12 @@ impl Offer {
 
     /// The names of the schemes, each once, as the upstream spells them.
     pub fn schemes(&self) -> Vec<String> {
-        const MOST: usize = 8;
+        const MAX_NAMES: usize = 8;
         let mut names: Vec<String> = Vec::new();
         for Challenge { scheme, .. } in &self.0 {
-            if names.len() < MOST && !names.iter().any(|name| name.eq_ignore_ascii_case(scheme)) {
+            if names.len() < MAX_NAMES
+                && !names.iter().any(|name| name.eq_ignore_ascii_case(scheme))
+            {
                 names.push(scheme.clone());
             }
         }

@@ -2,78 +2,95 @@
 
 use std::ffi::{CStr, CString};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use super::gate::{self, Gate};
-use crate::sys::gssapi;
+use super::attempts::{self, Event};
+use super::limiter::LoginLimiter;
+use crate::sys::{gssapi, user};
 
 /// How long a failure stands that no KDC counted as a failed login.
 const SHORT_PAUSE: Duration = Duration::from_secs(2);
 
 /// One Kerberos identity, shared by every upstream that uses it.
 pub struct Kerberos {
-    pub gate: Gate,
-    source: Source,
+    pub limiter: LoginLimiter,
+    identity: Identity,
     /// Held by the one thread that is inside the library, so that a silent KDC costs only that.
-    setback: Arc<Mutex<Option<Setback>>>,
+    last_failure: Arc<Mutex<Option<TicketFailure>>>,
+    /// There has been a reload since the last try for a ticket.
+    is_reloaded: AtomicBool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Source {
+struct Identity {
     keytab: Option<PathBuf>,
     principal: Option<String>,
 }
 
 /// The last failure to get a ticket.
-struct Setback {
+struct TicketFailure {
     message: String,
     until: Instant,
     /// The service, unless the failure was the account's own.
     service: Option<String>,
     /// Wrong keys in a row.
-    strikes: usize,
+    wrong_keys: usize,
     keytab_modified: Option<SystemTime>,
 }
 
 impl Kerberos {
     pub fn new(keytab: Option<PathBuf>, principal: Option<String>) -> Self {
-        let source = Source { keytab, principal };
-        Self { gate: Gate::default(), source, setback: Arc::default() }
+        let identity = Identity { keytab, principal };
+        Self {
+            limiter: LoginLimiter::default(),
+            identity,
+            is_reloaded: false.into(),
+            last_failure: Arc::default(),
+        }
     }
 
     pub fn is(&self, other: &Self) -> bool {
-        self.source == other.source
+        self.identity == other.identity
+    }
+
+    /// Ends any pause.
+    pub fn reloaded(&self) {
+        self.limiter.on(Event::Reloaded);
+        self.is_reloaded.store(true, Relaxed);
     }
 
     /// A guess at whether there is a ticket, made without loading the library.
     pub fn looks_ready(&self) -> bool {
-        let default_cache = format!("/tmp/krb5cc_{}", rustix::process::getuid().as_raw());
-        self.source.keytab.is_some()
-            || self.source.principal.is_some()
+        let default_cache = format!("/tmp/krb5cc_{}", user::id());
+        self.identity.keytab.is_some()
+            || self.identity.principal.is_some()
             || ["KRB5CCNAME", "KRB5_CLIENT_KTNAME"].iter().any(|it| std::env::var_os(it).is_some())
             || Path::new(&default_cache).exists()
     }
 
     /// A token for one login, or why there is none.
     pub async fn token(&self, service: &str, binding: Option<Vec<u8>>) -> Result<Vec<u8>, String> {
-        let (source, service) = (self.source.clone(), service.to_owned());
-        let mut setback = self.setback.clone().lock_owned().await;
-        let fetch = move || source.token(&mut setback, service, binding.as_deref());
+        let (identity, service) = (self.identity.clone(), service.to_owned());
+        let mut last_failure = self.last_failure.clone().lock_owned().await;
+        if self.is_reloaded.swap(false, Relaxed) {
+            *last_failure = None;
+        }
+        let fetch = move || identity.token(&mut last_failure, service, binding.as_deref());
         let token = spawn_blocking(fetch).await.map_err(|error| error.to_string())??;
         Ok(spnego(&token))
     }
 }
 
-impl Source {
+impl Identity {
     fn token(
         &self,
-        setback: &mut Option<Setback>,
+        last_failure: &mut Option<TicketFailure>,
         service: String,
         binding: Option<&[u8]>,
     ) -> Result<Vec<u8>, String> {
@@ -83,8 +100,8 @@ impl Source {
             modified.map_err(|error| format!("cannot read {}: {error}", keytab.display()))
         };
         let keytab_modified = self.keytab.as_ref().map(modified).transpose()?;
-        setback.take_if(|last| last.keytab_modified != keytab_modified);
-        if let Some(last) = setback.as_ref().filter(|last| last.stands_for(&service)) {
+        last_failure.take_if(|last| last.keytab_modified != keytab_modified);
+        if let Some(last) = last_failure.as_ref().filter(|last| last.stands_for(&service)) {
             return Err(last.message.clone());
         }
 
@@ -98,18 +115,18 @@ impl Source {
             binding,
         });
 
-        let strikes = setback.take().map_or(0, |last| last.strikes);
+        let wrong_keys = last_failure.take().map_or(0, |last| last.wrong_keys);
         result.map_err(|gssapi::Error { mut message, wrong_key }| {
-            let pause = if wrong_key { gate::pause(strikes) } else { SHORT_PAUSE };
+            let pause = if wrong_key { attempts::pause(wrong_keys) } else { SHORT_PAUSE };
             if wrong_key {
                 message +=
                     "; backing off until the keytab changes, a reload, or a pause has passed";
             }
-            *setback = Some(Setback {
+            *last_failure = Some(TicketFailure {
                 message: message.clone(),
                 until: Instant::now() + pause,
                 service: (!wrong_key).then_some(service),
-                strikes: strikes + usize::from(wrong_key),
+                wrong_keys: wrong_keys + usize::from(wrong_key),
                 keytab_modified,
             });
             message
@@ -122,16 +139,19 @@ impl Source {
         keytab_modified: Option<SystemTime>,
     ) -> Result<Vec<(&'static CStr, CString)>, std::ffi::NulError> {
         let Some(keytab) = &self.keytab else { return Ok(Vec::new()) };
-        let mut identity = DefaultHasher::new();
-        (self, keytab_modified).hash(&mut identity);
+        let mut hasher = DefaultHasher::new();
+        (self, keytab_modified).hash(&mut hasher);
         Ok(vec![
-            (c"client_keytab", CString::new([b"FILE:", keytab.as_os_str().as_bytes()].concat())?),
-            (c"ccache", CString::new(format!("MEMORY:firsthop-{:x}", identity.finish()))?),
+            (
+                c"client_keytab",
+                CString::new([b"FILE:", keytab.as_os_str().as_encoded_bytes()].concat())?,
+            ),
+            (c"ccache", CString::new(format!("MEMORY:firsthop-{:x}", hasher.finish()))?),
         ])
     }
 }
 
-impl Setback {
+impl TicketFailure {
     fn stands_for(&self, service: &str) -> bool {
         Instant::now() < self.until && self.service.as_ref().is_none_or(|it| it == service)
     }

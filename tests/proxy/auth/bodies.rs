@@ -61,10 +61,9 @@ fn body_arrives_whole_and_once_when_first_challenged_and_when_challenged_again()
         for closes in [None, Some(false)] {
             let corp = Corp::offering(&[scheme]);
             corp.state().closes = closes;
-            let proxy = through(&corp, ANN);
             for upload in Upload::ALL {
                 println!("{scheme}, closing: {closes:?}");
-                proxy.reload();
+                let proxy = through(&corp, ANN);
                 upload.assert_arrives_once(&proxy, &corp);
                 corp.state().era += 1;
                 upload.assert_arrives_once(&proxy, &corp);

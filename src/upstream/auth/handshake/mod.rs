@@ -1,46 +1,50 @@
 //! The legs of one request's login, from the first guess to the verdict.
+//!
+//! [`State`] says what each answer means. This file acts on that, and words the next leg.
 
-mod legs;
+mod state;
 
 use std::fmt::{Display, Write as _};
-use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::{HeaderValue, StatusCode};
+use secrecy::ExposeSecret as _;
+use tokio::time::timeout;
 
+use self::state::{Action, Event, State, Step};
+use super::account::{Keys, field};
+use super::attempts::RequestId;
+use super::authenticator::Authenticator;
+use super::binding::server_end_point;
 use super::challenge::Offer;
 use super::digest::Nonce;
-use super::gate::Turn;
+use super::limiter::LoginPermit;
 use super::scheme::Scheme;
-use super::{Authenticator, Login, lock, ntlm};
+use super::{echo, ntlm};
 use crate::config::Auth;
 use crate::failure::Failure;
 use crate::target::Target;
 
-/// Enough to be asked, fail with a ticket, and go through NTLM with an old and a new password.
-const MAX_CHALLENGES: u8 = 7;
 const MAX_NONCES: usize = 64;
 
 /// For each leg: [`next`](Self::next), send, and then [`challenged`](Self::challenged) on a 407 or
 /// [`answered`](Self::answered) on anything else.
 pub struct Handshake<'a> {
     auth: &'a Authenticator,
+    request: RequestId,
     target: &'a Target,
-    /// The last 407. Until there is one, credentials are volunteered from memory.
-    offer: Option<Offer>,
-    state: State<'a>,
-    /// A turn that has outlived its connection.
-    spare: Option<Login<'a>>,
+    state: State,
+    permit: Option<LoginPermit<'a>>,
+    keys: Option<Arc<Keys>>,
+    nonce: Option<Nonce>,
+    /// The last field that held a secret.
+    proof: Option<HeaderValue>,
     /// The schemes that were offered and came to nothing, and why.
     obstacles: Vec<(Scheme, String)>,
-    challenges: u8,
-    was_stale: bool,
-    was_cut_off: bool,
-    /// The last leg was challenged on a connection that a login had begun on.
-    was_bound: bool,
     ticket_rejected: bool,
     /// The request cannot be sent twice, so nothing is staked on a nonce or a login that may be old.
-    single_use: bool,
+    pub single_use: bool,
 }
 
 /// The request, and the connection that is about to carry it.
@@ -53,61 +57,43 @@ pub struct Leg<'a> {
     pub logged_in: bool,
 }
 
-/// What the last leg carried.
-#[derive(Default)]
-enum State<'a> {
-    #[default]
-    Nothing,
-    Ticket(Turn<'a>),
-    NtlmGreeting(Scheme, Login<'a>),
-    /// The greeting was answered with this challenge.
-    NtlmChallenged(Scheme, Login<'a>, Vec<u8>),
-    Secret(Scheme, Login<'a>, Option<Nonce>),
-}
-
 impl<'a> Handshake<'a> {
-    pub fn new(auth: &'a Authenticator, target: &'a Target) -> Self {
+    pub fn new(auth: &'a Authenticator, request: RequestId, target: &'a Target) -> Self {
         Self {
             auth,
+            request,
             target,
-            offer: None,
-            state: State::Nothing,
-            spare: None,
+            state: State::new(auth.pinned),
+            permit: None,
+            keys: None,
+            nonce: None,
+            proof: None,
             obstacles: Vec::new(),
-            challenges: 0,
-            was_stale: false,
-            was_cut_off: false,
-            was_bound: false,
             ticket_rejected: false,
             single_use: false,
         }
     }
 
-    pub fn single_use(self, single_use: bool) -> Self {
-        Self { single_use, ..self }
-    }
-
     /// The `Proxy-Authorization` of the next leg.
     pub async fn next(&mut self, leg: &Leg<'_>) -> Result<Option<HeaderValue>, Failure> {
-        if let State::NtlmChallenged(scheme, login, challenge) = mem::take(&mut self.state) {
-            return self.answer_ntlm(scheme, login, &challenge, leg).map(Some);
+        let remembered = &self.auth.history.scheme;
+        if let (Step::Challenged(scheme, challenge), Some(keys)) = (&self.state.step, &self.keys) {
+            let (scheme, answer) = (*scheme, self.answer_ntlm(keys, challenge, leg)?);
+            return Ok(Some(self.prove(scheme, field(scheme.name(), &answer))));
         }
-        if self.offer.is_none() {
-            return match self.auth.remembered.get() {
+        if self.state.offer.is_none() {
+            return match remembered.get() {
                 Some(Scheme::Digest) if self.single_use => Ok(None),
                 Some(scheme) if !leg.logged_in => self.begin(scheme, leg).await,
                 _ => Ok(None),
             };
         }
         for scheme in self.auth.schemes() {
-            let offered = self.offer.as_ref().is_some_and(|offer| offer.has(scheme.name()));
-            if offered
+            if self.is_offered(scheme)
                 && self.obstacles.iter().all(|(failed, _)| *failed != scheme)
                 && let Some(field) = self.begin(scheme, leg).await?
             {
-                if self.auth.remembered.get().is_none() {
-                    self.auth.remembered.set(Some(scheme));
-                }
+                remembered.set(remembered.get().or(Some(scheme)));
                 return Ok(Some(field));
             }
         }
@@ -116,160 +102,254 @@ impl<'a> Handshake<'a> {
 
     /// Whether the leg that [`next`](Self::next) prepared completes a login.
     pub fn is_decisive(&self) -> bool {
-        matches!(self.state, State::Ticket(_) | State::Secret(..))
+        matches!(self.state.step, Step::Proved(_))
     }
 
-    /// Whether the next leg means nothing on any connection but the last one.
     pub fn owns_connection(&self) -> bool {
-        matches!(self.state, State::NtlmChallenged(..))
+        self.state.owns_connection()
     }
 
-    /// Whether the last connection is of no more use. Once NTLM or Negotiate has failed on one, squid
-    /// takes no other scheme there.
     pub fn spoiled_connection(&self) -> bool {
-        self.was_bound && !self.owns_connection()
-    }
-
-    /// The connection was closed before, or instead of, an answer. Fails if another is pointless.
-    pub fn disconnected(&mut self) -> Result<(), Failure> {
-        match mem::take(&mut self.state) {
-            State::NtlmChallenged(..) if mem::replace(&mut self.was_cut_off, true) => {
-                return Err(self.auth.failure("closes the connection in the middle of NTLM"));
-            }
-            State::Ticket(turn) => turn.refund(),
-            // Some proxies close after a 407 without notice. Were the turn passed on, the requests
-            // that wait for it would use up the logins on connections that are just as dead.
-            State::Secret(Scheme::Basic | Scheme::Digest, Login { username, keys, turn }, _) => {
-                self.spare = turn.extend().map(|turn| Login { username, keys, turn });
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// The leg that was prepared will not be sent.
-    pub fn abandon(self) {
-        match self.state {
-            State::Ticket(turn) | State::Secret(_, Login { turn, .. }, _) => turn.refund(),
-            _ => {}
-        }
+        self.state.spoiled_connection()
     }
 
     /// Takes in a 407. Fails if another leg is pointless.
     pub async fn challenged(&mut self, offer: Offer) -> Result<(), Failure> {
-        let volunteered = self.offer.is_none();
-        self.spare = None;
-        self.was_bound = match &self.state {
-            State::Nothing => false,
-            State::Secret(scheme, ..) => scheme.binds_connection(),
-            _ => true,
-        };
-        // An upstream that no longer offers a scheme has not looked at what was sent by it.
-        let withdrawn = |scheme: Scheme| volunteered && !offer.has(scheme.name());
-        match mem::take(&mut self.state) {
-            State::Nothing | State::NtlmChallenged(..) => {}
-            State::Ticket(turn) if withdrawn(Scheme::Kerberos) => turn.refund(),
-            State::Ticket(turn) => {
-                let what = format!("it rejected the ticket for {}", self.auth.service);
-                let why =
-                    turn.rejected(self.target, what.clone()).map_or(what, |it| it.to_string());
-                self.obstacles.push((Scheme::Kerberos, why));
-                self.ticket_rejected = true;
-            }
-            State::NtlmGreeting(scheme, login) => match offer.token(scheme.name()) {
-                Some(token) if ntlm::Challenge::parse(&token).is_some() => {
-                    self.state = State::NtlmChallenged(scheme, login, token);
-                }
-                _ if volunteered => {}
-                _ if scheme == Scheme::NtlmInNegotiate => {
-                    self.obstacles.push((scheme, "it takes only Kerberos there".into()));
-                }
-                _ => self.rejected(scheme, login, "NTLM, without a valid challenge").await?,
-            },
-            State::Secret(Scheme::Digest, login, _)
-                if !self.was_stale && Nonce::offered(&offer).is_some_and(|it| it.is_renewal()) =>
-            {
-                self.was_stale = !volunteered;
-                login.turn.refund();
-            }
-            // Not every upstream says `stale` of a nonce that it has forgotten.
-            State::Secret(Scheme::Digest, login, _) if volunteered => {
-                lock(&self.auth.nonces).clear();
-                self.set_strong_rejected(true);
-                login.turn.doubted();
-            }
-            State::Secret(Scheme::Basic, login, _) if withdrawn(Scheme::Basic) => {
-                if self.auth.pinned == Auth::Basic {
-                    let how = format!("Basic is pinned, but {}", offers(&offer));
-                    self.rejected(Scheme::Basic, login, how).await?;
-                } else {
-                    login.turn.refund();
-                }
-            }
-            State::Secret(scheme, login, _) => self.rejected(scheme, login, scheme).await?,
+        let (auth, volunteered) = (self.auth, self.state.offer.is_none());
+        let action = self.state.on(Event::Challenged(offer));
+        match action {
+            Action::Reject(Scheme::Kerberos, _) => self.reject_ticket(),
+            Action::Reject(scheme, remark) => self.reject_password(scheme, remark).await?,
+            action => self.act(action),
         }
-        if self.auth.pinned == Auth::Auto && self.auth.remembered.get().is_some_and(withdrawn) {
-            self.auth.remembered.set(None);
+        let is_withdrawn = |scheme| volunteered && !self.is_offered(scheme);
+        if auth.pinned == Auth::Auto && auth.history.scheme.get().is_some_and(is_withdrawn) {
+            auth.history.scheme.set(None);
         }
-        self.offer = Some(offer);
-        self.challenges += 1;
-        match self.challenges {
-            ..=MAX_CHALLENGES => Ok(()),
-            _ => Err(self.auth.failure("keeps asking for credentials, and never finishes a login")),
+        match self.state.is_endless() {
+            true => Err(auth.failure("keeps asking for credentials, and never finishes a login")),
+            false => Ok(()),
         }
     }
 
     /// Takes in any other status. Returns the scheme, if this leg logged in by one.
     pub fn answered(&mut self, status: StatusCode) -> Option<Scheme> {
-        let (scheme, turn) = match mem::take(&mut self.state) {
-            State::Ticket(turn) => (Scheme::Kerberos, turn),
-            State::Secret(scheme, login, nonce) => {
-                if let Some(nonce) = nonce {
-                    let mut nonces = lock(&self.auth.nonces);
-                    if nonces.len() < MAX_NONCES {
-                        nonces.push(nonce);
-                    }
-                }
-                (scheme, login.turn)
+        if let Some(nonce) = self.nonce.take() {
+            let mut nonces = self.auth.history.nonces.lock();
+            if nonces.len() < MAX_NONCES {
+                nonces.push(nonce);
             }
-            _ => return None,
-        };
-        // A proxy may refuse a site, or fail, before it looks at credentials; a 401 may be its own.
-        if status == StatusCode::FORBIDDEN
-            || (status.is_server_error() && self.offer.is_none())
-            || (status == StatusCode::UNAUTHORIZED && turn.is_trial())
-        {
-            turn.refund();
-            return None;
         }
-        if turn.is_trial() && scheme.uses_password() {
-            self.set_strong_rejected(false);
-            self.report_fallback(scheme);
-        }
-        turn.accepted();
-        self.auth.remembered.set(Some(scheme));
-        Some(scheme)
+        let is_trial = self.permit.as_ref().is_some_and(LoginPermit::is_trial);
+        let action = self.state.on(Event::Answered { status, is_trial });
+        let scheme = if let Action::Accept(scheme) = action { Some(scheme) } else { None };
+        self.act(action);
+        scheme
     }
 
-    async fn rejected(
-        &self,
-        scheme: Scheme,
-        login: Login<'_>,
-        how: impl Display,
-    ) -> Result<(), Failure> {
+    /// The connection was closed before, or instead of, an answer. Fails if another is pointless.
+    pub fn disconnected(&mut self) -> Result<(), Failure> {
+        match self.state.on(Event::Disconnected) {
+            Action::GiveUp(why) => return Err(self.auth.failure(why)),
+            action => self.act(action),
+        }
+        Ok(())
+    }
+
+    /// The last leg was not sent whole, by no fault of the upstream's.
+    pub fn abandon(mut self) {
+        self.act(Action::Refund);
+    }
+
+    /// `text`, which the upstream wrote, unless it repeats any of our credentials.
+    pub fn quote<'t>(&self, text: &'t str) -> &'t str {
+        if self.is_hinted_in(text.as_bytes()) { echo::HIDDEN } else { text }
+    }
+
+    /// Takes our credentials out of the head of a response. A client's response may be an origin's,
+    /// and must not change for a mere likeness; one to a request of our own may be quoted.
+    pub fn hide_echoes<B>(&self, response: &mut http::Response<B>, is_own: bool) {
+        let Some(token) = self.proof.as_ref().map(echo::token) else { return };
+        let is_echo = |text: &[u8]| echo::holds(text, token) || (is_own && self.is_hinted_in(text));
+        for value in response.headers_mut().values_mut().filter(|it| is_echo(it.as_bytes())) {
+            *value = HeaderValue::from_static(echo::HIDDEN);
+        }
+        let reason = response.extensions().get::<hyper::ext::ReasonPhrase>();
+        if reason.is_some_and(|reason| is_echo(reason.as_bytes())) {
+            response.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
+        }
+    }
+
+    fn is_hinted_in(&self, text: &[u8]) -> bool {
+        let keys = self.auth.account.as_ref().and_then(|account| account.keys());
+        let password = keys.as_ref().map_or("", |keys| keys.password.expose_secret());
+        let fields = [keys.as_ref().map(|keys| &keys.basic), self.proof.as_ref()];
+        echo::resembles(text, password.as_bytes(), fields.map(|it| it.map_or(&[][..], echo::token)))
+    }
+
+    /// Carries out the actions that cannot fail. The others are their caller's.
+    fn act(&mut self, action: Action) {
+        self.nonce = None;
+        let Some(permit) = self.permit.take() else { return };
+        match action {
+            Action::Keep => self.permit = Some(permit),
+            Action::Retry => self.permit = permit.renew(),
+            Action::Refund => permit.refund(),
+            Action::RuleOut(scheme, why) => self.obstacles.push((scheme, why.into())),
+            Action::Doubt => {
+                self.auth.history.nonces.lock().clear();
+                self.set_strong_rejected(true);
+                permit.doubted();
+            }
+            Action::Accept(scheme) => {
+                if permit.is_trial() && scheme.uses_password() {
+                    self.set_strong_rejected(false);
+                }
+                self.note_fallback(scheme);
+                permit.accepted();
+                self.auth.history.scheme.set(Some(scheme));
+                self.auth.end_fault();
+            }
+            Action::Release | Action::Reject(..) | Action::GiveUp(_) => {}
+        }
+    }
+
+    fn reject_ticket(&mut self) {
+        let what = format!("it rejected the ticket for {}", self.auth.service);
+        let backoff = self.permit.take().and_then(|it| it.rejected(self.target, what.clone()));
+        self.obstacles.push((Scheme::Kerberos, backoff.map_or(what, |it| it.to_string())));
+        self.ticket_rejected = true;
+    }
+
+    async fn reject_password(&mut self, scheme: Scheme, remark: &str) -> Result<(), Failure> {
+        self.nonce = None;
+        let (Some(permit), Some(keys)) = (self.permit.take(), &self.keys) else { return Ok(()) };
+        let mut how = format!("{scheme}{remark}");
         if scheme != Scheme::Basic {
             self.set_strong_rejected(true);
+        } else if !remark.is_empty() {
+            _ = write!(how, ", but {}", self.offers());
         }
-        self.auth.rejected(login, self.target, how).await
+        self.auth.rejected(keys, permit, self.target, how).await
+    }
+
+    /// The first leg of `scheme`, or `None` if it cannot be used.
+    async fn begin(
+        &mut self,
+        scheme: Scheme,
+        leg: &Leg<'_>,
+    ) -> Result<Option<HeaderValue>, Failure> {
+        let proof = match scheme {
+            Scheme::Kerberos => Box::pin(self.ticket(leg)).await,
+            Scheme::Ntlm | Scheme::NtlmInNegotiate => {
+                return Ok(self.password().await?.map(|_| {
+                    self.state.on(Event::SentGreeting(scheme));
+                    field(scheme.name(), &ntlm::negotiate())
+                }));
+            }
+            Scheme::Digest => match self.next_nonce() {
+                Some(nonce) => {
+                    let Some(keys) = self.password().await? else { return Ok(None) };
+                    let (password, uri) = (keys.password.expose_secret(), leg.uri.to_string());
+                    let nonce = self.nonce.insert(nonce);
+                    let answer = nonce.answer(&keys.username, password, leg.method, &uri);
+                    answer.inspect_err(|_| self.act(Action::Release)).map_err(String::from)
+                }
+                None => {
+                    Err("its challenge is malformed, or of a kind that is not supported".into())
+                }
+            },
+            Scheme::Basic if leg.certificate.is_none() && self.stronger_was_rejected() => {
+                Err("not over plain text, after a stronger scheme was rejected".into())
+            }
+            Scheme::Basic => {
+                let Some(keys) = self.password().await? else { return Ok(None) };
+                Ok(keys.basic.clone())
+            }
+        };
+        if let (Err(why), Some(_)) = (&proof, &self.state.offer) {
+            self.obstacles.push((scheme, why.clone()));
+        }
+        Ok(proof.ok().map(|proof| self.prove(scheme, proof)))
+    }
+
+    /// Notes that `proof` is about to be sent.
+    fn prove(&mut self, scheme: Scheme, proof: HeaderValue) -> HeaderValue {
+        self.permit.iter().for_each(LoginPermit::sent);
+        self.state.on(Event::SentProof(scheme));
+        self.proof.insert(proof).clone()
+    }
+
+    /// Gets a permit for the password, or `None` if the login should wait to be asked for. It does
+    /// after one that got no verdict, so that an upstream that is hung cannot use them all up.
+    async fn password(&mut self) -> Result<Option<Arc<Keys>>, Failure> {
+        // A permit that was renewed has outlived its connection.
+        if self.permit.is_some() {
+            return Ok(self.keys.clone());
+        }
+        if let (true, Some(account)) = (self.single_use, &self.auth.account) {
+            self.auth.refresh(account).await?;
+        }
+        // A body that can be sent only once may not survive being asked.
+        let is_asked = self.state.offer.is_some();
+        if !is_asked && !self.single_use && !self.auth.may_volunteer() {
+            return Ok(None);
+        }
+        let (keys, permit) = self.auth.password(self.request, self.target).await?;
+        if !is_asked && permit.follows_another() {
+            return Ok(None);
+        }
+        self.permit = Some(permit);
+        Ok(Some(self.keys.insert(keys).clone()))
+    }
+
+    async fn ticket(&mut self, leg: &Leg<'_>) -> Result<HeaderValue, String> {
+        let Authenticator { kerberos, history, service, timeout: limit, .. } = self.auth;
+        let kerberos = kerberos.as_ref().ok_or("it is not configured")?;
+        let binding = leg.certificate.and_then(server_end_point);
+        let token = timeout(*limit, kerberos.token(service, binding)).await;
+        let token = token.unwrap_or_else(|_| Err(format!("no KDC answered within {limit:?}")));
+        let token = token.map_err(|why| format!("no ticket for {service}: {why}"))?;
+
+        let accepted_at = &history.ticket_accepted;
+        let permit = kerberos.limiter.acquire(accepted_at, self.request, self.target, *limit).await;
+        self.ticket_rejected |= permit.is_err();
+        self.permit = Some(permit.map_err(|backoff| backoff.to_string())?);
+        Ok(field("Negotiate", &token))
+    }
+
+    fn answer_ntlm(&self, keys: &Keys, challenge: &[u8], leg: &Leg) -> Result<Vec<u8>, Failure> {
+        let service = match self.auth.service.split_once('@') {
+            Some((principal, _realm)) if principal.contains('/') => principal.to_owned(),
+            _ => self.auth.service.replace('@', "/"),
+        };
+        let binding = leg.certificate.and_then(server_end_point);
+        let ours = ntlm::Login {
+            username: &keys.username,
+            nt_hash: keys.nt_hash.expose_secret(),
+            service: &service,
+            binding: binding.as_deref(),
+        };
+        let answer = ntlm::Challenge::parse(challenge).and_then(|it| it.answer(&ours));
+        answer.ok_or_else(|| self.auth.failure("sent an oversized NTLM challenge"))
+    }
+
+    /// A remembered nonce, or the one on offer with whatever count it has already reached.
+    fn next_nonce(&self) -> Option<Nonce> {
+        let mut nonces = self.auth.history.nonces.lock();
+        let Some(offer) = &self.state.offer else { return nonces.pop() };
+        let offered = Nonce::offered(offer)?;
+        let known = nonces.iter().position(|nonce| nonce.is(&offered));
+        Some(known.map_or(offered, |index| nonces.remove(index)))
     }
 
     /// No request fails, so nothing else would show that a keytab or a ticket is going unused.
-    fn report_fallback(&self, scheme: Scheme) {
-        let cause = self.obstacles.iter().find(|(failed, _)| *failed == Scheme::Kerberos);
-        if let (Some((_, cause)), Some(kerberos)) = (cause, &self.auth.kerberos)
-            && kerberos.looks_ready()
+    fn note_fallback(&self, scheme: Scheme) {
+        let Authenticator { upstream, kerberos, history, .. } = self.auth;
+        if let Some((_, cause)) = self.obstacles.iter().find(|it| it.0 == Scheme::Kerberos)
+            && !history.fell_back.swap(true, Relaxed)
+            && kerberos.as_ref().is_some_and(|it| it.looks_ready())
         {
-            let upstream = &self.auth.upstream;
             tracing::warn!(%upstream, %scheme, %cause, "logged in without Kerberos");
         }
     }
@@ -284,44 +364,41 @@ impl<'a> Handshake<'a> {
             && (self.ticket_rejected || account.is_some_and(|it| it.strong_rejected.load(Relaxed)))
     }
 
+    fn is_offered(&self, scheme: Scheme) -> bool {
+        self.state.offer.as_ref().is_some_and(|offer| offer.has(scheme.name()))
+    }
+
+    fn offers(&self) -> String {
+        let schemes = self.state.offer.as_ref().map(Offer::schemes).unwrap_or_default();
+        match Vec::from_iter(schemes.iter().map(|name| self.quote(name))).join(", ") {
+            none if none.is_empty() => "it names no scheme".into(),
+            schemes => format!("it offers {schemes}"),
+        }
+    }
+
     /// Why none of the offers can be taken up.
     fn impasse(&self) -> Failure {
-        let offers = self.offer.as_ref().map(offers).unwrap_or_default();
-        let mut detail = format!("wants credentials (407): {offers}");
+        let auth = self.auth;
+        let mut detail = format!("wants credentials (407): {}", self.offers());
         for (scheme, why) in &self.obstacles {
             _ = write!(detail, "; {scheme}: {why}");
         }
-        let failure = self.auth.failure(detail);
-        match (&self.auth.account, self.auth.pinned) {
-            _ if self.auth.kerberos.is_none() => failure.and("give them under [pac_credentials]"),
-            (None, Auth::Negotiate) => failure,
-            (None, _) => failure.and("set `username` and `password`, or a `keytab`"),
-            _ if let Some(scheme) = self.lacks_secret_for() => failure.and(match scheme {
-                Scheme::Digest | Scheme::Basic => {
-                    format!("{scheme} needs a password, and none is set")
-                }
-                _ => format!("{scheme} needs a password or `nt_hash`, and neither is set"),
-            }),
-            _ if !self.obstacles.is_empty() => failure,
-            (Some(_), Auth::Auto) => {
-                failure.and("the credentials that are set serve none of those")
+        let lacks_secret =
+            |&it: &Scheme| self.is_offered(it) && auth.schemes().all(|ours| ours != it);
+        let unserved = Scheme::allowed_by(auth.pinned).iter().copied().find(lacks_secret);
+        let failure = auth.failure(detail);
+        match (&auth.account, auth.pinned, unserved) {
+            _ if auth.kerberos.is_none() => failure.and("give them under [pac_credentials]"),
+            (None, Auth::Negotiate, _) => failure,
+            (None, ..) => failure.and("set `username` and `password`, or a `keytab`"),
+            (.., Some(scheme @ (Scheme::Digest | Scheme::Basic))) => {
+                failure.and(format_args!("{scheme} needs a password, and none is set"))
             }
-            (Some(_), _) => failure.and("`auth` pins another scheme"),
+            (.., Some(scheme)) => failure
+                .and(format_args!("{scheme} needs a password or `nt_hash`, and neither is set")),
+            _ if !self.obstacles.is_empty() => failure,
+            (_, Auth::Auto, _) => failure.and("the credentials that are set serve none of those"),
+            _ => failure.and("`auth` pins another scheme"),
         }
-    }
-
-    /// A scheme that is offered and allowed, but that the account's secrets do not serve.
-    fn lacks_secret_for(&self) -> Option<Scheme> {
-        let offer = self.offer.as_ref()?;
-        Scheme::allowed_by(self.auth.pinned).iter().copied().find(|&scheme| {
-            offer.has(scheme.name()) && self.auth.schemes().all(|usable| usable != scheme)
-        })
-    }
-}
-
-fn offers(offer: &Offer) -> String {
-    match offer.schemes().join(", ") {
-        none if none.is_empty() => "it names no scheme".into(),
-        schemes => format!("it offers {schemes}"),
     }
 }

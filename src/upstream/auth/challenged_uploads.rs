@@ -1,4 +1,4 @@
-//! The uploads that an upstream has lately challenged, though it let their scouts through.
+//! The uploads that an upstream has lately challenged, though it let their probes through.
 
 use std::time::Duration;
 
@@ -6,19 +6,17 @@ use http::{Method, Uri};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::lock;
-
 /// Long enough for a client to try again, and too short for the upstream's rules to change much.
 const MEMORY: Duration = Duration::from_secs(60);
-const MOST: usize = 64;
+const MAX_LINES: usize = 64;
 
 /// Request lines, oldest first.
 #[derive(Default)]
-pub struct Guarded(Mutex<Vec<(String, Instant)>>);
+pub struct ChallengedUploads(Mutex<Vec<(String, Instant)>>);
 
-impl Guarded {
+impl ChallengedUploads {
     pub fn has(&self, method: &Method, uri: &Uri) -> bool {
-        let mut lines = lock(&self.0);
+        let mut lines = self.0.lock();
         lines.retain(|(_, since)| since.elapsed() < MEMORY);
         !lines.is_empty() && {
             let wanted = line(method, uri);
@@ -28,8 +26,8 @@ impl Guarded {
 
     pub fn insert(&self, method: &Method, uri: &Uri) {
         self.remove(method, uri);
-        let mut lines = lock(&self.0);
-        if lines.len() == MOST {
+        let mut lines = self.0.lock();
+        if lines.len() == MAX_LINES {
             lines.remove(0);
         }
         lines.push((line(method, uri), Instant::now()));
@@ -37,7 +35,7 @@ impl Guarded {
 
     pub fn remove(&self, method: &Method, uri: &Uri) {
         let unwanted = line(method, uri);
-        lock(&self.0).retain(|(known, _)| *known != unwanted);
+        self.0.lock().retain(|(known, _)| *known != unwanted);
     }
 }
 

@@ -1,0 +1,259 @@
+//! Tells [`Health`] what happens to an upstream, and sends the probes that it asks for.
+//!
+//! A probe that this host could not send, for want of a port or a descriptor, proves nothing.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use futures_util::stream::{FuturesUnordered, StreamExt as _};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::probe::{self, is_cut};
+use super::state::{Action, Event, Health, ProbeTarget, State, is_late};
+use crate::config::Traffic;
+use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::upstream::client::ProxyClient;
+
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+/// For a probe that no request waits on.
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the probe that decides whose fault a failure was.
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
+/// For the probe of a request that has nowhere else to go.
+const LAST_RESORT_TIMEOUT: Duration = Duration::from_millis(500);
+/// How often a waiting request looks whether another has found the upstream hung.
+const CHECK_EVERY: Duration = Duration::from_secs(1);
+
+/// The health of one upstream. It outlives a reload.
+pub struct Monitor {
+    /// The client of the configuration in force, which sends the probes.
+    pub client: ArcSwap<ProxyClient>,
+    health: Mutex<Health>,
+    /// Copies of what `health` says, so that a request to a sound upstream takes no lock.
+    is_sound: AtomicBool,
+    is_down: AtomicBool,
+    /// When the last probe for a request ended, and what came of it. Held while one runs.
+    last_probe: tokio::sync::Mutex<Option<(Instant, Probed)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Probed {
+    Answered,
+    Unanswered,
+    NotSent,
+}
+
+impl Monitor {
+    pub fn new(client: Arc<ProxyClient>) -> Self {
+        Self {
+            client: client.into(),
+            health: Mutex::default(),
+            is_sound: true.into(),
+            is_down: false.into(),
+            last_probe: None.into(),
+        }
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(Relaxed)
+    }
+
+    /// Why the upstream was last marked down.
+    pub fn last_fault(&self) -> Option<Failure> {
+        self.health.lock().fault().cloned()
+    }
+
+    pub fn is_to_blame(&self, failure: &Failure) -> bool {
+        self.health.lock().is_to_blame(failure)
+    }
+
+    pub fn served(self: &Arc<Self>) {
+        if !self.is_sound.load(Relaxed) {
+            self.on(Event::Served);
+        }
+    }
+
+    pub fn passed_over(self: &Arc<Self>, asked: ProbeTarget) {
+        self.on(Event::PassedOver(asked));
+    }
+
+    /// Finds out what is behind a failure that names this upstream, so that
+    /// [`is_to_blame`](Self::is_to_blame) can tell.
+    pub async fn failed(self: &Arc<Self>, failure: &Failure, asked: &ProbeTarget) {
+        if self.on(Event::Failed(failure)) == Action::Probe {
+            self.suspect(failure, asked, Instant::now()).await;
+        }
+    }
+
+    /// Fails unless an upstream that is down for its silence answers a probe promptly.
+    pub async fn recheck(self: &Arc<Self>) -> Result<(), Failure> {
+        let Some(mut fault) = self.silence() else { return Ok(()) };
+        let probe = self.probe(Instant::now(), LAST_RESORT_TIMEOUT);
+        if timeout(LAST_RESORT_TIMEOUT, probe).await == Ok(Probed::Answered) {
+            self.served();
+            return Ok(());
+        }
+        // This request has not been sent, so any other upstream may still get it.
+        fault.phase = Phase::Dial;
+        Err(fault.and("it is marked down until it answers a probe"))
+    }
+
+    /// Ends when a request that is making no `progress` should stop waiting for this upstream.
+    ///
+    /// A plain request may be a long poll, so its own wait proves nothing. It leads to a probe only
+    /// if the request has somewhere else to go.
+    pub async fn found_silent(
+        self: &Arc<Self>,
+        asked: impl FnOnce() -> ProbeTarget,
+        progress: impl Fn() -> u64,
+    ) -> Failure {
+        let (began, is_last_resort) = (Instant::now(), self.is_down());
+        let mut before = progress();
+        // Nearly every request is answered by then, and so allocates nothing here.
+        sleep(CHECK_EVERY).await;
+        let (client, asked) = (self.client.load_full(), asked());
+        let limit = client.link.timeouts().upstream;
+        let late = Failure::timeout(client.link.hop.clone(), Phase::Answer, limit);
+        Box::pin(async move {
+            let mut is_checked = false;
+            loop {
+                if progress() == before {
+                    if client.has_fallback && !is_checked && began.elapsed() > limit {
+                        is_checked = true;
+                        self.suspect(&late, &asked, Instant::now() - CHECK_EVERY).await;
+                    }
+                    if is_checked && !is_last_resort && self.health.lock().state() == State::Stalled
+                    {
+                        return late;
+                    }
+                    if let Some(mut fault) = self.silence() {
+                        (fault.phase, fault.cause) = (Phase::Answer, Cause::Timeout);
+                        return fault;
+                    }
+                }
+                before = progress();
+                sleep(CHECK_EVERY).await;
+            }
+        })
+        .await
+    }
+
+    fn on(self: &Arc<Self>, event: Event<'_>) -> Action {
+        let mut health = self.health.lock();
+        let action = health.on(event, Instant::now());
+        self.is_sound.store(health.state() == State::Up, Relaxed);
+        self.is_down.store(health.is_down(), Relaxed);
+        let upstream = || self.client.load().link.url.to_string();
+        match (&action, health.fault()) {
+            (&Action::WentDown(outage), Some(cause)) => {
+                tracing::warn!(upstream = %upstream(), %cause, "upstream is down");
+                tokio::spawn(watch(Arc::downgrade(self), outage));
+            }
+            (Action::CameUp, _) => tracing::info!(upstream = %upstream(), "upstream is up again"),
+            _ => {}
+        }
+        action
+    }
+
+    fn silence(&self) -> Option<Failure> {
+        self.health.lock().silence().cloned()
+    }
+
+    /// Judges a failure that may be the target's, by a probe that ended after `since`.
+    async fn suspect(self: &Arc<Self>, failure: &Failure, asked: &ProbeTarget, since: Instant) {
+        let client = self.client.load_full();
+        match self.probe(since, VERDICT_TIMEOUT).await {
+            Probed::Unanswered => _ = self.on(Event::ProbeFailed(failure)),
+            // With nowhere else to go, it would change nothing to know of a stall.
+            Probed::Answered if is_late(failure) && client.has_fallback => {
+                let limit = client.link.timeouts().upstream;
+                if self.on(Event::TimedOut(asked, limit)) == Action::ConfirmStall {
+                    self.confirm_stall(&client, failure, asked).await;
+                }
+            }
+            Probed::Answered | Probed::NotSent => {}
+        }
+    }
+
+    async fn confirm_stall(
+        self: &Arc<Self>,
+        client: &ProxyClient,
+        late: &Failure,
+        asked: &ProbeTarget,
+    ) {
+        // No proxy takes so long over a tunnel, but a plain request may be a long poll.
+        let probed = match asked.traffic == Traffic::Requests && client.auth.spare_logins() > 0 {
+            true => within(VERDICT_TIMEOUT, probe::like_a_client(client, asked)).await,
+            false => Probed::Unanswered,
+        };
+        let fault = late.clone().and("nor did it for other hosts");
+        match probed {
+            Probed::Answered => self.served(),
+            Probed::Unanswered => _ = self.on(Event::StallConfirmed(&fault)),
+            Probed::NotSent => {}
+        }
+    }
+
+    /// What came of a probe that ended after `since`, which many requests may share.
+    async fn probe(&self, since: Instant, limit: Duration) -> Probed {
+        let mut last = self.last_probe.lock().await;
+        if let Some((_, probed)) = last.filter(|&(ended, _)| ended >= since) {
+            return probed;
+        }
+        let probed = within(limit, probe::nowhere(&self.client.load_full())).await;
+        *last = Some((Instant::now(), probed));
+        probed
+    }
+
+    /// Carries out what [`Event::ProbeDue`] asks for.
+    async fn has_recovered(&self, action: Action) -> bool {
+        let client = &*self.client.load_full();
+        if let Action::ProbeTargets { late, diverted } = action {
+            let targets =
+                diverted.map(|it| (it, false)).into_iter().chain(late.map(|it| (it, true)));
+            let probes = FuturesUnordered::new();
+            for (asked, was_late) in targets.take(client.auth.spare_logins()) {
+                probes.push(async move {
+                    let answer = probe::like_a_client(client, &asked).await;
+                    answer.is_ok_and(|is_served| is_served || was_late)
+                });
+            }
+            return probes.any(std::future::ready).await;
+        }
+        match probe::nowhere(client).await {
+            Ok(()) => true,
+            // It may simply have no words for so odd a request. That is enough to show that it is
+            // no longer dead or hung, but not that it has stopped cutting requests off.
+            Err(failure) if is_cut(&failure) && !client.is_socks() => {
+                !self.last_fault().is_some_and(|it| is_cut(&it))
+            }
+            Err(_) => false,
+        }
+    }
+}
+
+async fn within<T>(limit: Duration, probe: impl Future<Output = Result<T, Failure>>) -> Probed {
+    match timeout(limit, Box::pin(probe)).await {
+        Ok(Ok(_)) => Probed::Answered,
+        Ok(Err(failure)) if failure.hop == Hop::Here => Probed::NotSent,
+        _ => Probed::Unanswered,
+    }
+}
+
+/// Probes until the outage is over, or no configuration has the upstream any more.
+async fn watch(monitor: Weak<Monitor>, outage: u64) {
+    loop {
+        sleep(PROBE_EVERY).await;
+        let Some(monitor) = monitor.upgrade() else { return };
+        let action = monitor.on(Event::ProbeDue(outage));
+        if action == Action::Nothing {
+            return;
+        }
+        if timeout(BACKGROUND_TIMEOUT, monitor.has_recovered(action)).await == Ok(true) {
+            return monitor.served();
+        }
+    }
+}

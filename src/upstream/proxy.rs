@@ -1,0 +1,294 @@
+//! An upstream as the gateway sees it: tunnels and plain requests, under the eye of its monitor.
+
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::auth::{Accounts, Authenticator, Handshake, RequestId};
+use super::client::ProxyClient;
+use super::health::{Monitor, ProbeTarget};
+use super::http::{connect, forward};
+use super::link::Link;
+use super::socks;
+use crate::config::{self, Config, ProxyScheme, ProxyUrl, Traffic};
+use crate::failure::{Failure, Phase};
+use crate::net::http::{LeasedResponse, Pool, Request};
+use crate::net::tls::{Connector, Trust, files};
+use crate::net::{Dialer, Stream};
+use crate::target::Target;
+
+/// What all upstreams of one configuration share.
+pub struct Context {
+    pub dialer: Arc<Dialer>,
+    pub pool: Arc<Pool>,
+    max_head: usize,
+    has_fallback: bool,
+    registry: Arc<Registry>,
+}
+
+/// Finds the accounts and the health that are already in use. One configuration passes it on to
+/// the next, and each entry lasts while some configuration has its upstream.
+#[derive(Default)]
+struct Registry {
+    accounts: Accounts,
+    monitors: Mutex<Vec<Weak<Monitor>>>,
+}
+
+pub struct Upstream {
+    pub url: ProxyUrl,
+    /// The URL, as logs show it.
+    pub label: Arc<str>,
+    pub health: Arc<Monitor>,
+    client: Arc<ProxyClient>,
+}
+
+pub struct LoginReport {
+    /// The schemes that it names when asked without credentials. None if it demands no login.
+    pub offered: Vec<String>,
+    /// The scheme by which a tunnel was opened, if one was needed; or why none was opened.
+    pub accepted: Result<Option<String>, Failure>,
+}
+
+impl Context {
+    /// A context whose upstreams begin with nothing known.
+    pub fn new(config: &Config, dialer: Arc<Dialer>) -> Arc<Self> {
+        Self::after(None, config, dialer)
+    }
+
+    /// A context whose upstreams keep their health and logins, if `previous` has them too.
+    pub fn after(previous: Option<&Self>, config: &Config, dialer: Arc<Dialer>) -> Arc<Self> {
+        let serving =
+            |traffic| config.upstreams.iter().filter(|it| it.use_for.covers(traffic)).count();
+        let most = serving(Traffic::Tunnels).max(serving(Traffic::Requests));
+        Arc::new(Self {
+            dialer,
+            pool: Pool::new(config).into(),
+            max_head: config.limits.head_size,
+            has_fallback: config.pac.is_some() || most > 1,
+            registry: previous.map(|it| it.registry.clone()).unwrap_or_default(),
+        })
+    }
+
+    /// Lets logins that were rejected be tried again at once.
+    pub fn end_pauses(&self) {
+        self.registry.accounts.end_pauses();
+    }
+}
+
+impl Upstream {
+    /// Reads the certificates that `settings` name. Their own `url` is not looked at.
+    pub fn new(
+        url: ProxyUrl,
+        settings: config::Upstream,
+        context: &Context,
+    ) -> Result<Arc<Self>, String> {
+        let connector = || {
+            let trust = match &settings.pin_sha256 {
+                Some(pin) => Trust::Pin(pin.clone()),
+                None => Trust::system(settings.ca_file.as_deref())?,
+            };
+            Connector::new(trust, settings.client.as_ref().map(files::identity).transpose()?)
+        };
+        let tls = (url.scheme == ProxyScheme::Https).then(connector).transpose()?;
+        Ok(Self::build(url, settings, tls, context))
+    }
+
+    /// A proxy that only a PAC script names. It is made on a request's way, so it reads no
+    /// certificate yet, and its one TLS setting is `ca_file`.
+    pub fn scripted(url: ProxyUrl, settings: config::Upstream, context: &Context) -> Arc<Self> {
+        Self::build(url, settings, None, context)
+    }
+
+    fn build(
+        url: ProxyUrl,
+        settings: config::Upstream,
+        tls: Option<Connector>,
+        context: &Context,
+    ) -> Arc<Self> {
+        let Context { dialer, pool, max_head, has_fallback, registry } = context;
+        let credentials =
+            Some(&settings.credentials).filter(|it| settings.is_configured || it.are_given());
+        let (address, limit) = (url.address.clone(), dialer.timeouts.upstream);
+        let auth = Authenticator::new(address, credentials, &registry.accounts, limit);
+        let link = Link::new(url.clone(), dialer.clone(), *max_head);
+        let mut client = ProxyClient::new(link, auth, settings, tls, pool.clone(), *has_fallback);
+
+        let mut monitors = registry.monitors.lock();
+        monitors.retain(|it| it.strong_count() > 0);
+        let known =
+            monitors.iter().filter_map(Weak::upgrade).find(|it| it.client.load().is(&client));
+        if let Some(known) = &known {
+            client.auth.inherit(&known.client.load().auth);
+        }
+        let client = Arc::new(client);
+        let health = known.unwrap_or_else(|| {
+            let new = Arc::new(Monitor::new(client.clone()));
+            monitors.push(Arc::downgrade(&new));
+            new
+        });
+        Arc::new(Self { label: url.to_string().into(), url, health, client })
+    }
+
+    /// Takes over the probing from an earlier configuration. That is not done when the upstream is
+    /// made, because a reload that fails must change nothing.
+    pub fn take_over(&self) {
+        self.health.client.store(self.client.clone());
+        self.client.auth.reloaded();
+    }
+
+    /// Opens a tunnel to `target`. `fields` are whole header lines for a CONNECT.
+    pub async fn tunnel(
+        self: &Arc<Self>,
+        target: &Target,
+        fields: &[u8],
+    ) -> Result<Stream, Failure> {
+        if !self.client.auth.is_on_trial() {
+            return self.open_tunnel(RequestId::default(), target, fields).await;
+        }
+        let (this, target, fields) = (self.clone(), target.clone(), fields.to_vec());
+        self.see_through(|id| async move { this.open_tunnel(id, &target, &fields).await }).await
+    }
+
+    /// Whether it takes `request` as it is. Otherwise the request needs a tunnel.
+    pub fn forwards(&self, request: &Request) -> bool {
+        !self.client.is_socks() && !request.is_secure
+    }
+
+    /// Forwards a plain request.
+    pub async fn request(self: &Arc<Self>, request: &Request) -> Result<LeasedResponse, Failure> {
+        if !self.client.auth.is_on_trial() {
+            return self.forward(RequestId::default(), request).await;
+        }
+        let (this, request) = (self.clone(), Box::new(request.clone()));
+        self.see_through(|id| async move { this.forward(id, &request).await }).await
+    }
+
+    /// Whether `failure` is this upstream's own, rather than its verdict on one target.
+    pub fn is_at_fault(&self, failure: &Failure) -> bool {
+        failure.hop == self.client.link.hop && self.health.is_to_blame(failure)
+    }
+
+    /// Notes a request that would have come here, were the upstream not down.
+    pub fn passed_over(&self, target: &Target, traffic: Traffic) {
+        self.health.passed_over(ProbeTarget { target: target.clone(), traffic });
+    }
+
+    /// Why logins are failing, until one works. That does not mark the upstream down.
+    pub fn login_fault(&self) -> Option<Failure> {
+        self.client.auth.fault()
+    }
+
+    /// Asks for a tunnel to `target` without credentials, and then as a client's request would.
+    /// Fails if the first gets no answer.
+    pub async fn examine_login(&self, target: &Target) -> Result<LoginReport, Failure> {
+        let (client, id) = (&*self.client, RequestId::default());
+        let mut stream = client.open().await?;
+        if client.is_socks() {
+            let asks = client.link.in_time(pin!(socks::wants_login(client, &mut stream))).await?;
+            let login = asks.then(|| "SOCKS5 password".to_owned());
+            let accepted = socks::tunnel(client, id, target).await.map(|_| login.clone());
+            return Ok(LoginReport { offered: login.into_iter().collect(), accepted });
+        }
+        let challenge = connect::ask(&client.link, &mut stream, target, &[], None).await?.challenge;
+        let offered = challenge.map(|challenge| challenge.offer.schemes()).unwrap_or_default();
+        let accepted = connect::tunnel(client, id, target, &[]).await;
+        let handshake = Handshake::new(&client.auth, id, target);
+        let offered = offered.iter().map(|name| handshake.quote(name).to_owned()).collect();
+        Ok(LoginReport { offered, accepted: accepted.map(|(_, by)| by.map(|it| it.to_string())) })
+    }
+
+    async fn open_tunnel(
+        &self,
+        id: RequestId,
+        target: &Target,
+        fields: &[u8],
+    ) -> Result<Stream, Failure> {
+        let client = &*self.client;
+        let work = pin!(async {
+            match client.is_socks() {
+                true => Box::pin(socks::tunnel(client, id, target)).await,
+                false => connect::tunnel(client, id, target, fields).await.map(|it| it.0),
+            }
+        });
+        self.monitored(work, target, Traffic::Tunnels, || 0).await
+    }
+
+    async fn forward(&self, id: RequestId, request: &Request) -> Result<LeasedResponse, Failure> {
+        let work = pin!(forward::send(&self.client, id, request));
+        self.monitored(work, &request.target, Traffic::Requests, || request.progress()).await
+    }
+
+    /// Runs one request, unless it could only wait in vain or be rejected again, and tells the
+    /// monitor what came of it.
+    async fn monitored<T>(
+        &self,
+        work: Pin<&mut impl Future<Output = Result<T, Failure>>>,
+        target: &Target,
+        traffic: Traffic,
+        progress: impl Fn() -> u64,
+    ) -> Result<T, Failure> {
+        if self.health.is_down() {
+            Box::pin(self.health.recheck()).await?;
+        }
+        self.client.auth.check(target).await?;
+        let asked = || ProbeTarget { target: target.clone(), traffic };
+        let failure = tokio::select! {
+            biased;
+            outcome = work => match outcome {
+                Ok(served) => {
+                    self.health.served();
+                    self.client.auth.served();
+                    return Ok(served);
+                }
+                Err(failure) => failure,
+            },
+            failure = self.health.found_silent(asked, progress) => return Err(failure),
+        };
+        Err(Box::pin(self.diagnose(failure, asked())).await)
+    }
+
+    async fn diagnose(&self, mut failure: Failure, asked: ProbeTarget) -> Failure {
+        if failure.phase == Phase::Answer {
+            failure = self.client.explain(failure).await;
+        }
+        if failure.hop == self.client.link.hop {
+            self.health.failed(&failure, &asked).await;
+        }
+        failure
+    }
+
+    /// Runs a request whose login may be a trial. Should its client go while the upstream is judging
+    /// that login, the request lives on until the verdict. So a cancellation is no failed login, and
+    /// impatient clients cannot hide a wrong password either.
+    async fn see_through<F>(&self, start: impl FnOnce(RequestId) -> F) -> F::Output
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        let id = RequestId::unique();
+        let mut pending = Pending { work: None, id, client: &self.client };
+        let outcome = pending.work.insert(Box::pin(start(id))).await;
+        pending.work = None;
+        outcome
+    }
+}
+
+/// A request that moves to a task of its own if it is dropped while a trial awaits its verdict.
+struct Pending<'a, F: Future<Output: Send> + Send + 'static> {
+    work: Option<Pin<Box<F>>>,
+    id: RequestId,
+    client: &'a ProxyClient,
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Drop for Pending<'_, F> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work.take()
+            && self.client.auth.cancelled(self.id)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let limit = self.client.link.timeouts().upstream;
+            runtime.spawn(async move { drop(timeout(limit, work).await) });
+        }
+    }
+}
