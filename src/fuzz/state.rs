@@ -12,7 +12,7 @@ use crate::net::dns::Stored;
 use crate::node::facts::{Facts, Knowledge};
 use crate::pac::store::Store;
 use crate::route::{Client, Hosts, Table};
-use crate::setup::record::Record;
+use crate::setup::record::SetupRecord;
 use crate::setup::tree::{Entry, Tree};
 use crate::target::{Host, Target};
 
@@ -93,7 +93,7 @@ fn record(bytes: &[u8], root: &Path) {
     let tree = Tree::under(root).expect("the root exists");
     let stored_again = |bytes: &[u8]| {
         write(root, "/var/lib/firsthop-setup/record.json", bytes);
-        let mut record = Record::load(&tree)?.expect("a damaged record is not a missing one");
+        let mut record = SetupRecord::load(&tree)?.expect("a damaged record is not a missing one");
         match record.save(&tree)?.to {
             Some(Entry::File { bytes, .. }) => std::io::Result::Ok(bytes),
             _ => panic!("a record is a file"),
@@ -132,7 +132,7 @@ mod tests {
         let stored = include_bytes!("../../tests/seeds/state/record.json");
         let root = tempfile::tempdir().unwrap();
         write(root.path(), "/var/lib/firsthop-setup/record.json", stored);
-        let record = Record::load(&Tree::under(root.path()).unwrap()).unwrap().unwrap();
+        let record = SetupRecord::load(&Tree::under(root.path()).unwrap()).unwrap().unwrap();
         assert_eq!(to_value(record).unwrap(), from_slice::<Value>(stored).unwrap());
     }
 }

@@ -36,6 +36,8 @@ pub fn starts_helm_jobs(name: &str) -> bool {
     Distribution::of_service(name).is_some_and(|it| it.variables_reach_pods)
 }
 
+/// The runtimes, and then the distributions' services from the last row to the first. That puts a
+/// plain kubelet before k3s and RKE2 on a node that has both.
 pub fn usual_names() -> impl Iterator<Item = &'static str> {
-    RUNTIMES.into_iter().chain(Distribution::ALL.iter().flat_map(|it| it.services).copied())
+    RUNTIMES.into_iter().chain(Distribution::ALL.iter().rev().flat_map(|it| it.services).copied())
 }

@@ -37,7 +37,6 @@ pub use self::fault::Fault;
 use self::loader::Loader;
 pub use self::proxy_list::ProxyList;
 use self::script::Script;
-pub use self::{Arguments as Question, Mode as Role};
 use crate::config::{self, Config};
 use crate::net::dns::Lookup;
 use crate::net::{Dialer, Resolver};

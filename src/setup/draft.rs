@@ -8,7 +8,7 @@ use super::machine::Machine;
 use super::no_proxy::NoProxyBuilder;
 use super::output::{Output, usage};
 use super::plan::Plan;
-use super::record::{Choices, Record, Redirection};
+use super::record::{Choices, Redirection, SetupRecord};
 use super::request::SetupRequest;
 use super::services::ServiceSettings;
 use super::settings::ConfigDropIn;
@@ -46,8 +46,9 @@ pub async fn draw<'a>(
     if !config.clients.is_empty() {
         return Err(usage("setup gives services no password, which [[client]] would ask of them"));
     }
-    let record = Record::load(&machine.tree)?;
-    let mut record = record.unwrap_or_else(|| Record::new(machine.instance("firsthop").is_some()));
+    let record = SetupRecord::load(&machine.tree)?;
+    let mut record =
+        record.unwrap_or_else(|| SetupRecord::new(machine.instance("firsthop").is_some()));
     choose(request, flags, &mut record.choices)?;
     let choices = record.choices.clone();
     let mut plan = Plan::new(&machine.tree, record, output);

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::output::Output;
-use super::record::{Record, Stage, Written};
+use super::record::{SetupRecord, Stage, Written};
 use super::tree::{Change, Entry, Tree};
 
 /// The first line of a file that is setup's alone.
@@ -15,7 +15,7 @@ pub struct Plan<'a> {
     pub tree: &'a Tree,
     pub output: Output<'a>,
     /// The record as it will be once the changes are made.
-    pub record: Record,
+    pub record: SetupRecord,
     pub changes: Vec<(Stage, Change)>,
     /// Files that setup would change, had the user not edited them.
     pub left_alone: Vec<PathBuf>,
@@ -48,7 +48,7 @@ impl Content {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(tree: &'a Tree, record: Record, output: Output<'a>) -> Self {
+    pub fn new(tree: &'a Tree, record: SetupRecord, output: Output<'a>) -> Self {
         Self { tree, output, record, changes: Vec::new(), left_alone: Vec::new() }
     }
 

@@ -13,7 +13,7 @@ const PATH: &str = "/var/lib/firsthop-setup/record.json";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct SetupRecord {
     version: u32,
     pub choices: Choices,
     pub files: BTreeMap<PathBuf, Written>,
@@ -67,7 +67,7 @@ struct Versioned {
     version: u32,
 }
 
-impl Record {
+impl SetupRecord {
     pub fn new(was_running: bool) -> Self {
         Self {
             version: VERSION,

@@ -6,7 +6,7 @@ use std::{fs, io};
 use super::machine::Machine;
 use super::manager::{self, RunningManager};
 use super::output::Output;
-use super::record::{Record, Stage};
+use super::record::{SetupRecord, Stage};
 use super::request::UndoRequest;
 use super::tree::{Change, Tree, failed};
 use super::{diff, firewall, settings, warnings};
@@ -19,7 +19,7 @@ use crate::node::service::Manager;
 /// A failure leaves the record in place, so that another run goes on from there.
 pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Result<(), Error> {
     let machine = Machine::open(sources, request.dry_run, output)?;
-    let Some(record) = Record::load(&machine.tree)? else {
+    let Some(record) = SetupRecord::load(&machine.tree)? else {
         output.say("This node is not set up, so there is nothing to undo.");
         return Ok(());
     };
@@ -54,7 +54,7 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
         firewall::run_script(if users.is_empty() { "remove" } else { "unload" })?;
     }
     restore(Stage::Firsthop)?;
-    machine.tree.write(&Record::path(&machine.tree)?, None)?;
+    machine.tree.write(&SetupRecord::path(&machine.tree)?, None)?;
     machine.tree.remove_directories(&record.directories);
 
     match machine.running {
@@ -85,7 +85,7 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
 /// The changes that restore every file which is still as setup wrote it.
 fn changes(
     request: &UndoRequest,
-    record: &Record,
+    record: &SetupRecord,
     tree: &Tree,
     output: Output<'_>,
 ) -> io::Result<Vec<(Stage, Change)>> {
@@ -116,7 +116,7 @@ fn changes(
 }
 
 /// The services that were started behind firsthop and still run.
-fn users(record: &Record, running: RunningManager) -> Vec<&str> {
+fn users(record: &SetupRecord, running: RunningManager) -> Vec<&str> {
     let services = record.services.iter().filter(|(name, first)| {
         running.instance(name).is_some_and(|now| first.as_ref() != Some(&now))
     });

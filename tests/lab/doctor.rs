@@ -136,6 +136,15 @@ fn each_step_toward_squid_can_fail() {
 }
 
 #[test]
+fn name_that_is_refused_for_want_of_dns_is_not_blamed_on_a_rule() {
+    let lab = Lab::new();
+    let flags = ["--upstream", "http://127.0.0.1:9", "--unresolved", "refuse"];
+    let doctor = doctor(&lab, &flags).args(["--bypass", "10.0.0.0/8", "wiki.example"]);
+
+    report(doctor).has("error", "target.route", &["this host's DNS", "never_bypass"]);
+}
+
+#[test]
 fn squid_that_re_signs_tls_is_named() {
     let lab = Lab::new();
     let (cert, key) = (lab.corp.path("bump.crt"), lab.corp.path("bump.key"));
