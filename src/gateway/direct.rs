@@ -51,12 +51,14 @@ impl DirectDialer {
             let resolved = resolver.lookup(name).await.into_addresses();
             return Ok(if resolved.is_empty() { in_status.clone() } else { resolved });
         }
-        let resolved = resolver.resolve(name, hop).await;
-        resolver.learn(name, &route.rules.table);
-        resolved.map_err(|failure| match &route.decision.rule {
-            Some(rule) => failure
+        let (resolved, table) = (resolver.resolve(name, hop).await, &route.rules.table);
+        resolver.learn(name, table);
+        resolved.map_err(|failure| match (&route.decision.way, &route.decision.rule) {
+            (Way::Direct(_), Some(rule)) => failure
                 .and(format_args!("it goes direct by the rule {} ({})", rule.pattern, rule.origin)),
-            None => failure,
+            _ if table.has_name_rule(route.target) => failure,
+            // In a list such as `DIRECT; PROXY p`, the origin's failure would lead on to the proxy.
+            _ => resolver.unanswered(name).map_or(failure, |unanswered| unanswered.failure()),
         })
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use ipnet::IpNet;
 
-use super::{Action, Hosts, Origin, Rule};
+use super::rule::{Action, Hosts, Origin, Rule};
 use crate::target::Name;
 
 /// Rules that are equally specific, in the order in which they win.

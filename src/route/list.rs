@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{Hosts, Pattern};
+use super::rule::{Hosts, Pattern};
 use crate::target::{Host, UrlParts, split_port, without_login};
 
 /// One word of a list, and what it means or why it means nothing.

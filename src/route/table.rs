@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::index::{Index, precedence};
 use super::list::{self, Meaning};
-use super::{Action, Hosts, Origin, Rule};
+use super::rule::{Action, Hosts, Origin, Rule};
 use crate::target::{Host, Target};
 
 /// The clouds' metadata services.

@@ -5,6 +5,7 @@
 mod auth;
 mod cluster;
 mod discovery;
+mod dns;
 mod doctor;
 mod guards;
 mod kubeadm;

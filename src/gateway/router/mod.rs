@@ -198,3 +198,6 @@ fn may_be_new_node(learned: &Learned, name: &Name, port: u16) -> bool {
         && learned.kubelet_ports.contains(&port)
         && !learned.nodes.contains_key(name)
 }
+
+#[cfg(test)]
+mod tests;

@@ -159,13 +159,19 @@ impl Resolver {
             Err(known) if known.is_answered() => return Ok(known),
             Err(_) => {}
         }
-        match self.state.lock().get(name) {
-            Some(entry) if is_enough(entry) => Ok(entry.lookup()),
-            entry => {
-                let silence = entry.is_some_and(|entry| entry.pending.is_some()).then_some(dial);
-                Err(Unanswered { name: name.clone(), presumption, silence })
-            }
+        let state = self.state.lock();
+        match state.get(name).filter(|entry| is_enough(entry)) {
+            Some(entry) => Ok(entry.lookup()),
+            None => Err(state.unanswered(name, presumption)),
         }
+    }
+
+    /// Follows a failure to [resolve](Self::resolve) `name`: whether it is presumed internal, and
+    /// it was an answer that was missing.
+    pub fn unanswered(&self, name: &Name) -> Option<Unanswered> {
+        let state = self.state.lock();
+        let is_answered = state.get(name).is_some_and(Entry::is_answered);
+        state.presumption(name).filter(|_| !is_answered).map(|why| state.unanswered(name, why))
     }
 
     /// The addresses of `name`, the host of `hop`, to dial. There is at least one.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::cache::{Cache, Entry, Lookup};
 use super::host_files::HostFiles;
-use super::presume::{InternalNames, Presumption};
+use super::presume::{InternalNames, Presumption, Unanswered};
 use super::queue::Queue;
 use super::store::{MAX_NAMES, Stored, StoredName};
 use crate::config::{Config, Timeouts, Unresolved};
@@ -86,6 +86,12 @@ impl State {
     pub fn presumption(&self, name: &Name) -> Option<Presumption> {
         let configured = (self.unresolved == Unresolved::Refuse).then_some(Presumption::Configured);
         self.internal.presume(name, &self.files).or(configured)
+    }
+
+    pub fn unanswered(&self, name: &Name, presumption: Presumption) -> Unanswered {
+        let is_pending = self.get(name).is_some_and(|entry| entry.pending.is_some());
+        let silence = is_pending.then_some(self.timeouts.dial);
+        Unanswered { name: name.clone(), presumption, silence }
     }
 
     /// How long after its start the lookup of `name` is waited for, to match it against rules.
