@@ -50,7 +50,7 @@ pub fn render(instance: &Instance) -> Result<String, fmt::Error> {
         scrape.gauges("pac_proxies", "Proxies that only the PAC script names", "state", states);
     }
 
-    let (configured, learned) = (&gateway.config.rules, &gateway.known().learned.clone());
+    let (configured, learned) = (&gateway.config.rules, &gateway.learned());
     let rules =
         [("configured".into(), configured.len()), ("discovered".into(), learned.rules.len())];
     scrape.gauges("rules", "Rules beside the built-in ones", "origin", rules);

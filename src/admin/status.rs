@@ -90,7 +90,7 @@ impl Status {
     pub(super) fn of(instance: &Instance) -> Self {
         let (gateway, tally, view) = (instance.gateway(), Tally::get(), instance.view().clone());
         let reason = instance.readiness().err();
-        let learned = gateway.known().learned.clone();
+        let learned = gateway.learned();
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),

@@ -8,7 +8,7 @@ use tokio::sync::{OnceCell, watch};
 use super::direct::DirectDialer;
 use super::explain::{Destination, Explanation};
 use super::failover::{Attempts, Next, NextHops};
-use super::route::{Requester, Route, RuleSet};
+use super::route::{Requester, Route};
 use super::router::Router;
 use crate::config::{self, Config, Traffic};
 use crate::discover::Learned;
@@ -17,7 +17,7 @@ use crate::net::http::{LeasedResponse, PoolKey, Request};
 use crate::net::tls;
 use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
-use crate::route::{Client, Way};
+use crate::route::{Client, Table, Way};
 use crate::target::Target;
 use crate::telemetry::Trail;
 use crate::upstream::{self, Upstream};
@@ -139,15 +139,21 @@ impl Gateway {
         Explanation::new(route, plan)
     }
 
-    /// Whether a rule sends a client that dialled `original` there directly.
+    /// Whether a client that dialled `original` looks set to go there directly. This chooses only
+    /// how its request is read; the route is decided when that is opened or sent.
     pub fn is_direct(&self, client: Client, target: &Target, original: IpAddr) -> bool {
-        let decision = self.known().table.decide_redirected(client, target, original, &[]);
+        let decision = self.table().decide_redirected(client, target, original, &[]);
         matches!(decision.way, Way::Direct(_))
     }
 
-    /// What discovery says now, and the last table that was built.
-    pub fn known(&self) -> RuleSet {
-        self.router.rules.at_hand()
+    /// What discovery says now.
+    pub fn learned(&self) -> Arc<Learned> {
+        self.router.rules.learned()
+    }
+
+    /// The last table that was built, which may lag behind discovery.
+    pub fn table(&self) -> Arc<Table> {
+        self.router.rules.last_table()
     }
 
     /// Where a daemon's script comes from, and why none is in force.
@@ -206,9 +212,5 @@ impl Gateway {
         let web = self.web.get_or_try_init(|| tls::Connector::system(None)).await;
         let web = web.map_err(|why| Failure::here(Cause::Certificate, why))?;
         web.connect(stream, &target.host, hop, self.config.timeouts.tls).await
-    }
-
-    pub fn dialer(&self) -> &Arc<Dialer> {
-        &self.context.dialer
     }
 }

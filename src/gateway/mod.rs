@@ -14,7 +14,7 @@ mod router;
 mod scripted;
 
 pub use self::connector::{Connector, api_dialer, connector};
-pub use self::dispatch::{Gateway, OwnAddresses, OwnAddresses as Own};
-pub use self::explain::{Destination, Destination as Question, Explanation};
+pub use self::dispatch::{Gateway, OwnAddresses};
+pub use self::explain::{Destination, Explanation};
 pub use self::failover::Next;
 pub use self::route::Requester;

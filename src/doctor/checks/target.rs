@@ -122,8 +122,7 @@ fn other_way(
         (config.upstreams, config.pac) = (Vec::new(), None);
     } else {
         // At an upstream, loopback and the metadata addresses would be its own.
-        let is_ours =
-            context.gateway.known().table.refuse(Client::Remote, &target.host, target.port);
+        let is_ours = context.gateway.table().refuse(Client::Remote, &target.host, target.port);
         config
             .upstreams
             .retain(|it| it.url.as_ref().is_some_and(|url| !context.barred.contains(url)));

@@ -49,7 +49,7 @@ impl Router {
         traffic: Traffic,
     ) -> Route<'a> {
         if let (Host::Name(name), None) = (&target.host, requester.original)
-            && may_be_new_node(&self.rules.at_hand().learned, name, target.port)
+            && may_be_new_node(&self.rules.learned(), name, target.port)
         {
             Box::pin(self.await_node(name)).await;
         }

@@ -58,10 +58,13 @@ impl LiveRules {
         rules
     }
 
-    /// What discovery says now, and the last table that was built. No route is decided by this.
-    pub fn at_hand(&self) -> RuleSet {
-        let table = self.tables.lock().built.table.clone();
-        RuleSet { table, learned: self.learned.borrow().clone() }
+    pub fn learned(&self) -> Arc<Learned> {
+        self.learned.borrow().clone()
+    }
+
+    /// It may lag behind discovery, so no route is decided by it.
+    pub fn last_table(&self) -> Arc<Table> {
+        self.tables.lock().built.table.clone()
     }
 
     /// Waits until what discovery says `is_wanted`, or discovery has ended.
