@@ -355,3 +355,17 @@ fn list_without_end_is_given_up_with_a_warning_and_the_nodes_stay() {
     proxy.wait_for(|line| line.mentions("Nodes") && line.mentions("more than 500000"));
     assert!(is_direct(&proxy, 1));
 }
+
+#[test]
+fn daemon_and_publisher_reach_the_api_by_the_upstream_when_a_rule_says_so() {
+    let api = Api::start(None);
+    for is_publisher in [false, true] {
+        let parent = Parent::accepting();
+        let node = node(&parent).file("kubeconfig", api.kubeconfig()).file("token", "t");
+        let node = node.flag("--kubeconfig", "kubeconfig").flag("--never-bypass", &api.server);
+        let _publisher = is_publisher.then(|| Publisher::start(&node));
+        let _daemon = (!is_publisher).then(|| node.start());
+        eventually("the upstream is asked", || parent.targets().contains(&api.server.to_string()));
+    }
+    assert_eq!(api.server.connections(), 0);
+}
