@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 
 use super::capacity::ConnectionPermit;
-use super::shared::Inbound;
+use super::shared::{Arrival, Inbound};
 use super::{proxy, transparent};
 use crate::net::Socket;
 
@@ -35,13 +35,11 @@ pub async fn accept(
                 let limits = inbound.snapshot.load().gateway.config.limits;
                 let permit = ConnectionPermit::take(&inbound.capacity, &limits, address.ip());
                 let Some(permit) = permit else { continue };
-                let (inbound, socket) = (inbound.clone(), Socket::accepted(tcp));
+                let arrival = Box::new(Arrival { socket: Socket::accepted(tcp), address, local });
                 match mode {
-                    Mode::Proxy => {
-                        tokio::spawn(proxy::serve(inbound, socket, address, local, permit))
-                    }
+                    Mode::Proxy => tokio::spawn(proxy::serve(inbound.clone(), arrival, permit)),
                     Mode::Transparent => {
-                        tokio::spawn(transparent::serve(inbound, socket, address, local, permit))
+                        tokio::spawn(transparent::serve(inbound.clone(), arrival, permit))
                     }
                 };
             }

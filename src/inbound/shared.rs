@@ -15,6 +15,7 @@ use super::own_tunnels::OwnTunnels;
 use super::policy::ClientPolicy;
 use crate::failure::Failure;
 use crate::gateway::Gateway;
+use crate::net::Socket;
 use crate::net::tls::Acceptor;
 use crate::route::Client;
 
@@ -37,6 +38,15 @@ pub struct Snapshot {
     pub gateway: Arc<Gateway>,
     pub policy: ClientPolicy,
     pub tls: Acceptor,
+}
+
+/// A connection that has just been accepted. Its task takes it boxed, because a task keeps room
+/// for its arguments for as long as it runs.
+pub(super) struct Arrival {
+    pub socket: Socket,
+    pub address: SocketAddr,
+    /// The address of the listener.
+    pub local: SocketAddr,
 }
 
 /// A client whose protocol is known.

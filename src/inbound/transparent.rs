@@ -1,6 +1,5 @@
 //! Connections that the firewall redirects, from clients that know of no proxy.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +7,13 @@ use tokio::time::{Instant, timeout};
 
 use super::capacity::ConnectionPermit;
 use super::head::redirected_target;
-use super::shared::{Inbound, Peer};
+use super::shared::{Arrival, Inbound, Peer};
 use super::sniff::SniffedHost;
 use super::tunnel::{self, Tunnel};
 use super::{http, refusal};
 use crate::failure::{Cause, Failure};
 use crate::gateway::Requester;
-use crate::net::{Socket, Stream};
+use crate::net::Stream;
 use crate::telemetry::{Protocol, Record};
 
 /// After this long without a byte, the server is taken to speak first.
@@ -22,15 +21,8 @@ const SILENCE: Duration = Duration::from_millis(500);
 /// How long a client gets for the rest of a ClientHello or a request's head.
 const SNIFF_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn serve(
-    inbound: Arc<Inbound>,
-    socket: Socket,
-    address: SocketAddr,
-    local: SocketAddr,
-    permit: ConnectionPermit,
-) {
-    let Some(mut tunnel) = Box::pin(negotiate(&inbound, socket, address, local, &permit)).await
-    else {
+pub async fn serve(inbound: Arc<Inbound>, arrival: Box<Arrival>, permit: ConnectionPermit) {
+    let Some(mut tunnel) = Box::pin(negotiate(&inbound, arrival, &permit)).await else {
         return;
     };
     let server = tunnel.server_socket().tcp();
@@ -41,11 +33,10 @@ pub async fn serve(
 
 async fn negotiate(
     inbound: &Inbound,
-    socket: Socket,
-    address: SocketAddr,
-    local: SocketAddr,
+    arrival: Box<Arrival>,
     permit: &ConnectionPermit,
 ) -> Option<Box<Tunnel>> {
+    let Arrival { socket, address, local } = *arrival;
     let snapshot = inbound.snapshot.load_full();
     let gateway = &snapshot.gateway;
     let admission =

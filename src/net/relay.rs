@@ -98,52 +98,64 @@ pub async fn run(
     mut progress: impl FnMut(Carried),
 ) -> Result<(), Cut> {
     let (mut up, mut down) = (Flow::default(), Flow::default());
-    let fault = loop {
+    // What the endings need is on the heap, since every idle tunnel would otherwise have room for it.
+    let ending = loop {
         // A side that has half-closed is no longer read, so only a watch would see it reset.
-        let half_closed = match (up.has_ended(), down.has_ended()) {
-            (true, true) => break None,
-            (true, false) => Some((Side::Client, client.socket().clone())),
-            (false, true) => Some((Side::Server, server.socket().clone())),
+        let mut watch = match (up.has_ended(), down.has_ended()) {
+            (true, true) => return Box::pin(finish(client, server)).await,
+            (true, false) => Some(Box::pin(broken(Side::Client, client.socket().clone()))),
+            (false, true) => Some(Box::pin(broken(Side::Server, server.socket().clone()))),
             (false, false) => None,
         };
-        let both = poll_fn(|cx| {
+        let stopped = poll_fn(|cx| {
             let sent = up.poll(cx, client, server, &mut carried.up);
             let sent = sent.map_err(|fault| fault.blame(Side::Client, Side::Server))?;
             let received = down.poll(cx, server, client, &mut carried.down);
             let received = received.map_err(|fault| fault.blame(Side::Server, Side::Client))?;
             progress(*carried);
             match (sent, received) {
-                (Poll::Pending, Poll::Pending) => Poll::Pending,
+                (Poll::Pending, Poll::Pending) => match &mut watch {
+                    Some(watch) => watch.as_mut().poll(cx).map(Err),
+                    None => Poll::Pending,
+                },
                 (Poll::Ready(Stop::TurnOver), _) | (_, Poll::Ready(Stop::TurnOver)) => {
                     Poll::Ready(Ok(Stop::TurnOver))
                 }
                 _ => Poll::Ready(Ok(Stop::Ended)),
             }
         });
-        let stopped = tokio::select! {
-            biased;
-            stopped = both => stopped,
-            side = broken(half_closed.as_ref()) => Err((side, io::ErrorKind::ConnectionReset.into())),
-        };
-        match stopped {
-            Ok(Stop::Ended) => {}
-            Ok(Stop::TurnOver) => tokio::task::yield_now().await,
-            Err(fault) => break Some(fault),
+        match stopped.await {
+            Ok(Stop::Ended) => continue,
+            Ok(Stop::TurnOver) => {}
+            Err(fault) => {
+                break Box::pin(cut(fault, (up, down), client, server, carried, *patience));
+            }
         }
+        tokio::task::yield_now().await;
     };
-    // These are on the heap, since every idle tunnel would otherwise have room for them.
-    let Some((side, error)) = fault else { return Box::pin(finish(client, server)).await };
+    Err(ending.await)
+}
+
+/// Gives the side that is left all that the other had sent, and works out what was missed.
+async fn cut(
+    (side, error): (Side, io::Error),
+    (mut up, mut down): (Flow, Flow),
+    client: &mut Stream,
+    server: &mut Stream,
+    carried: &mut Carried,
+    patience: Duration,
+) -> Cut {
     let ((flow, gone, count), (other_flow, other)) = match side {
         Side::Client => ((&mut up, client, &mut carried.up), (&down, server)),
         Side::Server => ((&mut down, server, &mut carried.down), (&up, client)),
     };
-    Box::pin(flow.salvage(gone, other, count, error.kind(), *patience)).await;
+    flow.salvage(gone, other, count, error.kind(), patience).await;
 
     let had_finished = other.is_shut() && other.undelivered() == 0;
     // A reset acknowledges nothing, so the last bytes that left may well have been read.
     let queued = if had_finished { gone.undelivered() } else { gone.socket().unsent() };
     let in_relay = other.ahead().len() + other_flow.pipe.as_ref().map_or(0, Pipe::len);
-    Err(Cut { side, error, had_finished, missed: queued + in_relay + other.socket().unread() })
+    Cut { side, error, had_finished, missed: queued + in_relay + other.socket().unread() }
 }
 
 /// Waits for each side to take the rest of a stream that has ended in order.
@@ -163,11 +175,9 @@ async fn finish(client: &mut Stream, server: &mut Stream) -> Result<(), Cut> {
     })
 }
 
-async fn broken(watched: Option<&(Side, Socket)>) -> Side {
-    let Some((side, socket)) = watched else { return std::future::pending().await };
-    // On the heap, since every idle tunnel would otherwise have room for it.
-    Box::pin(socket.broken()).await;
-    *side
+async fn broken(side: Side, socket: Socket) -> (Side, io::Error) {
+    socket.broken().await;
+    (side, io::ErrorKind::ConnectionReset.into())
 }
 
 impl Flow {

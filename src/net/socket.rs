@@ -100,6 +100,11 @@ impl Socket {
         sys::socket::unsent(self.tcp())
     }
 
+    /// How many bytes have arrived since the connection began.
+    pub fn received(&self) -> usize {
+        sys::socket::received(self.tcp())
+    }
+
     pub(super) fn unacknowledged(&self) -> usize {
         sys::socket::unacknowledged(self.tcp())
     }

@@ -53,6 +53,24 @@ pub fn unread(socket: impl AsFd) -> usize {
     queue_length(socket, libc::FIONREAD as _)
 }
 
+/// How many bytes have arrived since the connection began.
+pub fn received(socket: impl AsFd) -> usize {
+    // The last of these is `tcpi_bytes_received`, which not every C library's `tcp_info` has.
+    let mut info = [0_u64; 17];
+    let (socket, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes. If it fails, the count stays zero.
+    unsafe {
+        libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut length,
+        )
+    };
+    info[16] as usize
+}
+
 fn queue_length(socket: impl AsFd, request: libc::Ioctl) -> usize {
     let mut bytes: libc::c_int = 0;
     // SAFETY: each of the three requests writes one `int`. They fail only for a listener.

@@ -79,6 +79,23 @@ fn unfinished_heads_are_bounded_in_all_and_starve_no_ordinary_request() {
 }
 
 #[test]
+fn unfinished_tls_handshakes_are_bounded_in_all_too() {
+    let origin = Server::echo();
+    let proxy = limited("[timeouts]\nhead = '1h'").start();
+    // Three full records of a ClientHello that says that it has 60,000 bytes.
+    let record = [&b"\x16\x03\x01\x40\x00\x01\x00\xea\x60"[..], &[0; (16 << 10) - 4]].concat();
+
+    let _crowd = [(); 500].map(|()| {
+        let mut client = proxy.dial();
+        client.send(record.repeat(3));
+        client
+    });
+
+    proxy.wait_for(|line| line["outcome"] == "limit" && line.mentions("large head"));
+    proxy.tunnel_by(Protocol::ConnectInTls, &origin).assert_echoes();
+}
+
+#[test]
 fn endless_head_from_an_upstream_is_cut_off() {
     for (start, unit) in [("HTTP/1.1 200 OK\r\nA: ", "b"), ("", "HTTP/1.1 100 Continue\r\n\r\n")] {
         let parent = Parent::scripted(move |mut wire| {

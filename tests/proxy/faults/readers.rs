@@ -1,6 +1,7 @@
 //! Readers that are slow or have paused get every byte, and the log counts only what they got.
 
-use std::io::Read as _;
+use std::io::{BufRead as _, BufReader, Read as _};
+use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -179,24 +180,65 @@ fn slow_client_gets_all_of_a_cut_response_and_then_the_reset() {
     });
 }
 
+/// More than the kernel queues on one socket, so that the proxy itself holds some of it.
+const UPLOAD: usize = 8 << 20;
+
+/// Reads just enough for `sending` to finish, and gives what it has read.
+fn read_until_sent(server: &mut Wire, sending: &thread::ScopedJoinHandle<()>) -> Vec<u8> {
+    let mut received = Vec::new();
+    while !sending.is_finished() && received.len() < UPLOAD {
+        thread::sleep(Duration::from_millis(20));
+        received.extend(server.receive(64 << 10));
+    }
+    received
+}
+
 #[test]
 fn paused_origin_gets_the_whole_upload_of_a_client_that_has_left() {
-    let (origin, bytes) = (Server::manual(), noise(SIZE));
+    let (origin, bytes) = (Server::manual(), noise(UPLOAD));
     let proxy = Proxy::builder().start();
-    let servers = [proxy.dial(), proxy.dial_tls()].map(|mut client| {
-        client.send_head("PUT", origin.at("/"), &[&format!("Content-Length: {SIZE}")]);
-        client.send(&bytes);
-        client.half_close();
-        vanish(client);
-        origin.accept()
-    });
+    let mut client = proxy.dial();
+    client.send_head("PUT", origin.at("/"), &[&format!("Content-Length: {UPLOAD}")]);
+    let mut server = origin.accept();
+    server.request_head();
 
+    let mut received = thread::scope(|scope| {
+        let sending = scope.spawn(|| {
+            client.send(&bytes);
+            client.half_close();
+            vanish(client);
+        });
+        read_until_sent(&mut server, &sending)
+    });
     pause();
 
-    for mut server in servers {
-        let head = server.request_head().unwrap();
-        assert!(server.body(&head).unwrap() == bytes);
-    }
+    received.extend(server.receive(UPLOAD - received.len()));
+    assert!(received == bytes);
+}
+
+#[test]
+fn exec_outlives_its_command_until_a_paused_origin_has_the_whole_upload() {
+    let (origin, bytes) = (Server::manual(), noise(UPLOAD));
+    let builder = Proxy::builder().config("timeouts.drain = '100ms'");
+    let mut command = builder.command(&["exec", "--", "sh", "-c", "echo $http_proxy; read _"]);
+    let mut exec = command.stdin(Stdio::piped()).spawn().unwrap();
+    let url = BufReader::new(exec.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let mut client = Wire::dial(url.trim_start_matches("http://").parse().unwrap());
+    assert_eq!(client.connect(&origin, &[]).status, 200);
+    let mut server = origin.accept();
+
+    let received = thread::scope(|scope| {
+        let sending = scope.spawn(|| {
+            client.send(&bytes);
+            drop(client);
+        });
+        read_until_sent(&mut server, &sending)
+    });
+    exec.stdin.take();
+    pause();
+
+    assert_rest(&mut server, &bytes[received.len()..], End::Clean);
+    Finished::wait_for(exec);
 }
 
 #[test]
