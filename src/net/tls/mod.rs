@@ -10,5 +10,5 @@ mod server;
 pub use client::{Connector, Trust, peer_certificate};
 pub use key_holder::fingerprint;
 pub use local_ca::CA_FILE;
-pub use provider::{ALPN, HANDSHAKE, PROVIDER};
+pub use provider::{HANDSHAKE, PROVIDER};
 pub use server::Acceptor;
