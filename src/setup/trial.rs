@@ -1,4 +1,7 @@
 //! One request through firsthop, before anything depends on it.
+//!
+//! setup asks for a tunnel twice: first through a daemon of its own, so that a wrong password never
+//! reaches the running one, and then through the service. It sends nothing into the tunnel.
 
 use std::io;
 use std::net::SocketAddr;

@@ -1,4 +1,8 @@
 //! Sends plain requests on connections that are kept open for each next hop.
+//!
+//! If a kept connection turns out to be closed, the request is sent again only if none of it had
+//! gone, or if it is idempotent and its body is still at hand. Once a client logs in to an origin
+//! by NTLM or Negotiate, the connections that it uses serve it alone and end with it.
 
 use std::pin::pin;
 use std::time::Duration;

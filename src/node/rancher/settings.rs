@@ -1,4 +1,8 @@
-//! The settings of k3s or RKE2: variables, then the config file and its drop-ins, then flags.
+//! The settings of k3s or RKE2, in the order in which that program reads them.
+//!
+//! The config file is `K3S_CONFIG_FILE`, else `--config`, else the usual one, and its `.d`
+//! directory follows it. A later key replaces an earlier one, and `key+` appends. Flags come next:
+//! a scalar wins, and a list adds. Variables fill only what is still unset.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,7 @@
 //! One upstream's credentials, and what is known of its wishes.
+//!
+//! The first request normally goes without credentials, to learn what the upstream offers. Once
+//! a scheme has worked, later requests begin with it unasked.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
