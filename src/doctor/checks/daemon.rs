@@ -8,7 +8,7 @@ use http::Request;
 use http::header::{HOST, MAX_FORWARDS};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::admin::status::ListenerStatus;
+use crate::admin::status::{ListenerStatus, UpstreamStatus};
 use crate::admin::{Status, client};
 use crate::config::{Admin, Config, Listen};
 use crate::discover::SourceStatus;
@@ -154,18 +154,7 @@ fn health(status: &Status) -> Vec<Finding> {
             format!("the daemon keeps its old settings, as its last reload failed: {why}");
         Check::DaemonReady.warning(message, "mend that, and reload it")
     });
-    let upstreams =
-        status.upstreams.iter().filter(|it| it.url != "direct").map(|it| match it.down {
-            true => Check::DaemonUpstream.warning(
-                format_args!(
-                    "the daemon has marked {} down: {}",
-                    it.url,
-                    it.last_fault.as_deref().unwrap_or("")
-                ),
-                "mend the upstream; the daemon then returns to it by itself",
-            ),
-            false => Check::DaemonUpstream.ok(format_args!("the daemon takes {} to be up", it.url)),
-        });
+    let upstreams = status.upstreams.iter().filter(|it| it.url != "direct").map(upstream);
     let discovery = status.discovery.first().map(|_| match lagging(&status.discovery) {
         Some(lagging) => Check::DaemonDiscovery.warning(
             format_args!("the daemon's discovery is out of step: {lagging}"),
@@ -177,6 +166,22 @@ fn health(status: &Status) -> Vec<Finding> {
         }
     });
     stale.chain(upstreams).chain(discovery).collect()
+}
+
+fn upstream(UpstreamStatus { url, down, last_fault, login_fault, .. }: &UpstreamStatus) -> Finding {
+    match (down, last_fault.as_deref().unwrap_or_default(), login_fault) {
+        (true, why, _) => Check::DaemonUpstream.warning(
+            format_args!("the daemon has marked {url} down: {why}"),
+            "mend the upstream; the daemon then returns to it by itself",
+        ),
+        (false, _, Some(why)) => Check::DaemonUpstream.warning(
+            format_args!("the daemon cannot log in to {url}: {why}"),
+            "mend the login in the daemon's settings, and reload it",
+        ),
+        (false, _, None) => {
+            Check::DaemonUpstream.ok(format_args!("the daemon takes {url} to be up"))
+        }
+    }
 }
 
 /// The sources that are out of step, and why.

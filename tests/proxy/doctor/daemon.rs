@@ -60,6 +60,17 @@ fn its_own_troubles_are_passed_on() {
 }
 
 #[test]
+fn its_rejected_login_is_not_reported_as_ok() {
+    let parent = Parent::with_login("ann", "right");
+    let daemon = host().flag("--upstream", parent.url_as("ann:hunter2"));
+    let proxy = daemon.flag("--admin", "./admin.sock").start();
+    proxy.connect(OUTSIDE).assert_failure(502, &[]);
+    let report = doctor(&host().flag("--admin", proxy.path("admin.sock").display()), &[]);
+
+    report.has("warning", "daemon.upstream", &["cannot log in"]);
+}
+
+#[test]
 fn https_toward_it_gets_a_warning() {
     let proxy = Proxy::builder().start();
     let host = k3s("agent", format_args!("HTTPS_PROXY=https://{}", proxy.address));
