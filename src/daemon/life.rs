@@ -91,7 +91,7 @@ async fn start(config: Config, sources: &Sources) -> Result<Daemon, Error> {
     let inherited = handover::take_over(&sources.environment, &config).await?;
     let is_successor = inherited.is_some();
     let sockets = inherited.map_or_else(BoundSocket::activated, Ok)?;
-    let daemon = Daemon::serve(config, sockets, is_successor)?;
+    let daemon = Daemon::start(config, sockets, is_successor)?;
     announce::configuration(&daemon, &[]);
     announce::local_ca(&daemon, &sources.environment).await;
     announce::usage(&daemon);

@@ -48,15 +48,11 @@ impl Daemon {
             admin: None,
             ..config
         };
-        Self::start(config)
-    }
-
-    pub fn start(config: Config) -> Result<Self, Error> {
-        Self::serve(config, Vec::new(), false)
+        Self::start(config, Vec::new(), false)
     }
 
     /// Serves, on the `inherited` sockets where they fit.
-    pub(super) fn serve(
+    pub(super) fn start(
         config: Config,
         inherited: Vec<BoundSocket>,
         is_successor: bool,

@@ -66,7 +66,7 @@ async fn a_panic_resets_its_own_connection_and_no_other() {
         ..Flags::default()
     };
     let config = Config::load(&flags, &Environment::default(), Needs::Everything).unwrap();
-    let daemon = Daemon::serve(config, Vec::new(), false).unwrap();
+    let daemon = Daemon::start(config, Vec::new(), false).unwrap();
     let (proxy, origin) = (daemon.addresses()[0], TcpListener::bind("127.0.0.1:0").await.unwrap());
     let before = tunnel(proxy, &origin).await;
 

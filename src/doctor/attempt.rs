@@ -15,11 +15,11 @@ use crate::gateway::{Destination, Gateway, Requester};
 use crate::net;
 use crate::net::http::client;
 use crate::target::{UrlParts, without_secrets};
-use crate::telemetry::Trail;
+use crate::telemetry::RouteRecord;
 
 #[derive(Default)]
 pub struct Attempt {
-    pub trail: Trail,
+    pub trail: RouteRecord,
     /// How long the tunnel took to open. A plain request has no such step.
     pub connected: Option<Duration>,
     pub chain: Option<(Chain, Duration)>,
@@ -137,7 +137,7 @@ impl fmt::Display for Reply {
 }
 
 /// The word `directly`, or `through` and the upstream that was used.
-pub fn way(trail: &Trail) -> String {
+pub fn way(trail: &RouteRecord) -> String {
     trail.upstream.as_ref().map_or("directly".into(), |it| format!("through {it}"))
 }
 

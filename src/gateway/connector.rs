@@ -17,7 +17,7 @@ use crate::net::{Dialer, Resolver, Stream};
 use crate::node::kubeconfig::Server;
 use crate::route::Way;
 use crate::target::{Host, Name};
-use crate::telemetry::Trail;
+use crate::telemetry::RouteRecord;
 
 /// Stands for the daemon's gateway in force. Discovery needs one before there can be one.
 #[derive(Default)]
@@ -134,7 +134,7 @@ async fn open<'a>(
     }
     match route.decision.way {
         Way::Direct(_) => direct.open(&route).await,
-        _ => gateway()?.follow(&route, Requester::LOCAL, &mut Trail::default()).await,
+        _ => gateway()?.follow(&route, Requester::LOCAL, &mut RouteRecord::default()).await,
     }
 }
 

@@ -19,7 +19,7 @@ use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
 use crate::route::{Client, Table, Way};
 use crate::target::Target;
-use crate::telemetry::Trail;
+use crate::telemetry::RouteRecord;
 use crate::upstream::{self, Upstream};
 
 /// One configuration's way out. A reload makes a new one.
@@ -86,7 +86,7 @@ impl Gateway {
         &self,
         target: &Target,
         requester: Requester<'_>,
-        trail: &mut Trail,
+        trail: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
         let route = self.router.route(requester, target, Traffic::Tunnels).await;
         self.follow(&route, requester, trail).await
@@ -97,7 +97,7 @@ impl Gateway {
         &self,
         route: &Route<'_>,
         requester: Requester<'_>,
-        trail: &mut Trail,
+        trail: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
         let mut attempts = Attempts::new(route, self.hops.plan(route, "").await, trail)?;
         loop {
@@ -113,7 +113,7 @@ impl Gateway {
         &self,
         request: &Request,
         requester: Requester<'_>,
-        trail: &mut Trail,
+        trail: &mut RouteRecord,
     ) -> Result<LeasedResponse, Failure> {
         let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
         let path = request.uri().path_and_query().map_or("", |path| path.as_str());

@@ -8,7 +8,7 @@ use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::pac::{Fault, ProxyList};
 use crate::route::{Action, Client, Way};
-use crate::telemetry::Trail;
+use crate::telemetry::RouteRecord;
 use crate::upstream::{self, Upstream};
 
 #[derive(Clone)]
@@ -37,7 +37,7 @@ pub struct Plan {
 pub struct Attempts<'a> {
     current: Next,
     later: std::vec::IntoIter<Next>,
-    trail: &'a mut Trail,
+    trail: &'a mut RouteRecord,
 }
 
 impl NextHops {
@@ -159,7 +159,7 @@ impl Next {
 
 impl<'a> Attempts<'a> {
     /// Begins with the first hop of `plan` that is not down, and keeps `trail` up to date.
-    pub fn new(route: &Route<'_>, plan: Plan, trail: &'a mut Trail) -> Result<Self, Failure> {
+    pub fn new(route: &Route<'_>, plan: Plan, trail: &'a mut RouteRecord) -> Result<Self, Failure> {
         // A name that DNS has left undecided has no route.
         let is_undecided = plan.is_undecided();
         trail.route = (!is_undecided).then(|| route.decision.way.action());

@@ -28,7 +28,7 @@ use crate::gateway::{Gateway, Requester};
 use crate::net::http::{Framing, IdlePool, Lease, LeasedResponse, Request};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
-use crate::telemetry::{Record, Trail};
+use crate::telemetry::{Record, RouteRecord};
 
 /// Fields about one connection only (RFC 9110, 7.6.1). `Transfer-Encoding` is one too, but hyper
 /// decodes it and codes it afresh.
@@ -148,7 +148,7 @@ impl Exchange<'_> {
         &self,
         request: http::Request<Incoming>,
         client: &Socket,
-        trail: &mut Trail,
+        trail: &mut RouteRecord,
         answered: &mut Option<Answered>,
     ) -> Result<Response<Incoming>, Failure> {
         let (request, may_upgrade) = self.outgoing(request)?;

@@ -13,6 +13,6 @@ mod writer;
 pub use failures::FailureStatus;
 pub use format::push_escaped;
 pub use protocol::Protocol;
-pub use record::{Record, Trail};
+pub use record::{Record, RouteRecord};
 pub use tally::{RouteStatus, Tally};
 pub use targets::TargetStatus;

@@ -17,7 +17,7 @@ pub struct Record {
     began: Instant,
     pub protocol: Protocol,
     pub target: Option<Target>,
-    pub trail: Trail,
+    pub trail: RouteRecord,
     /// The status of the answer to a plain request.
     pub status: Option<u16>,
     pub carried: Carried,
@@ -31,7 +31,7 @@ pub struct Record {
 
 /// Which way the gateway went.
 #[derive(Default)]
-pub struct Trail {
+pub struct RouteRecord {
     pub route: Option<Action>,
     pub rule: Option<Arc<Rule>>,
     /// Whether DNS gave no answer for a name whose addresses the route depends on.
@@ -49,7 +49,7 @@ impl Record {
             began: Instant::now(),
             protocol,
             target: None,
-            trail: Trail::default(),
+            trail: RouteRecord::default(),
             status: None,
             carried: Carried::default(),
             unmetered: 0,

@@ -20,7 +20,7 @@ use crate::node::program::cluster_domain;
 use crate::node::rancher::Role;
 use crate::route::Action;
 use crate::target::{Host, Target};
-use crate::telemetry::Trail;
+use crate::telemetry::RouteRecord;
 use crate::text::listed;
 
 const KUBEADM: [&str; 2] = ["/etc/kubernetes/admin.conf", "/etc/kubernetes/kubelet.conf"];
@@ -87,7 +87,7 @@ impl ApiAddress {
         {
             return section.add(barred);
         }
-        let (file, mut trail) = (file.display(), Trail::default());
+        let (file, mut trail) = (file.display(), RouteRecord::default());
         let shown = async {
             let stream = gateway.open(target, Requester::LOCAL, &mut trail).await?;
             let hop = Hop::Origin(target.clone());
