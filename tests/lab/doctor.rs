@@ -147,31 +147,20 @@ fn name_that_is_refused_for_want_of_dns_is_not_blamed_on_a_rule() {
 #[test]
 fn squid_that_re_signs_tls_is_named() {
     let lab = Lab::new();
-    let (cert, key) = (lab.corp.path("bump.crt"), lab.corp.path("bump.key"));
-    let openssl = lab.corp.program("openssl").args(["req", "-x509", "-nodes", "-days", "400"]);
-    let openssl = openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]);
-    openssl.args(["-subj", "/CN=Inspection CA", "-out", &cert, "-keyout", &key]).run().stdout();
-    let bump = format!(
-        "http_port 3130 ssl-bump generate-host-certificates=on tls-cert={cert} tls-key={key}
-         sslcrtd_program /usr/lib/squid/security_file_certgen
-         sslcrtd_children 1 startup=1
-         tls_outgoing_options cafile={}
-         acl first at_step SslBump1
-         ssl_bump peek first
-         ssl_bump bump all",
-        lab.web_ca.path
-    );
-    let (_origin, _squid) = (lab.origin(), lab.squid().config(&bump).start());
-    let at = |port| doctor(&lab, &["--upstream", &format!("{PROXY_NAME}:{port}"), HTTPS_ORIGIN]);
+    let (_origin, squid) = (lab.origin(), lab.squid().inspecting(&lab).start());
+    let at = |url: String| {
+        doctor(&lab, &["--upstream", &url, "--upstream-ca", &lab.corp_ca.path, HTTPS_ORIGIN])
+    };
 
-    assert!(!report(at(3128)).is_healthy().0.contains("target.re-signed"));
-    report(at(3130)).has("error", "target.re-signed", &["Inspection CA", "containerd", "pods"]);
+    assert!(!report(at(squid.tls_url())).is_healthy().0.contains("target.re-signed"));
+    report(at(squid.url())).has("error", "target.re-signed", &["corp CA", "containerd", "pods"]);
 
-    let added = write(&lab, "usr/local/share/ca-certificates/corp.crt", fs::read(cert).unwrap());
-    report(at(3130).env("SSL_CERT_FILE", added)).is_healthy().has(
+    let pem = fs::read(&lab.corp_ca.path).unwrap();
+    let added = write(&lab, "usr/local/share/ca-certificates/corp.crt", pem);
+    report(at(squid.url()).env("SSL_CERT_FILE", added)).is_healthy().has(
         "ok",
         "target.re-signed",
-        &["Inspection CA", "pods"],
+        &["corp CA", "pods"],
     );
 }
 

@@ -38,6 +38,13 @@ impl Authority {
         Self { path, issuer, issued: AtomicUsize::new(0) }
     }
 
+    /// Its own certificate and key, for a proxy that signs with them.
+    pub fn identity(&self) -> Identity {
+        let key = format!("{}.key", self.path.trim_end_matches(".crt"));
+        fs::write(&key, self.issuer.key().serialize_pem()).unwrap();
+        Identity { cert: self.path.clone(), key }
+    }
+
     /// A server's certificate for these names and addresses.
     pub fn server(&self, names: &[&str]) -> Identity {
         self.issue(subject(names[0], names), ExtendedKeyUsagePurpose::ServerAuth)

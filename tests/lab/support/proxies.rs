@@ -3,13 +3,14 @@
 use std::ops::Deref;
 
 use super::process::{read, show_on_failure};
-use super::{CORP_IP, Host, Identity, PROXY_NAME, Process};
+use super::{CORP_IP, Host, Identity, Lab, PROXY_NAME, Process};
 
 #[must_use]
 pub struct SquidBuilder {
     host: Host,
     identity: Identity,
     ports: [u16; 2],
+    plain_options: String,
     tls_options: String,
     config: String,
     env: Vec<(String, String)>,
@@ -17,8 +18,16 @@ pub struct SquidBuilder {
 
 impl SquidBuilder {
     pub(super) fn new(host: &Host, identity: Identity) -> Self {
-        let (tls_options, config, env) = Default::default();
-        Self { host: host.clone(), identity, ports: [3128, 3129], tls_options, config, env }
+        let (plain_options, tls_options, config, env) = Default::default();
+        Self {
+            host: host.clone(),
+            identity,
+            ports: [3128, 3129],
+            plain_options,
+            tls_options,
+            config,
+            env,
+        }
     }
 
     /// Another certificate for its TLS port.
@@ -54,12 +63,30 @@ impl SquidBuilder {
         ))
     }
 
+    /// Ends the TLS of every tunnel on its plain port, under certificates from the lab's `corp_ca`.
+    /// It then answers 200 to a CONNECT that it denies, and refuses inside TLS.
+    pub fn inspecting(self, lab: &Lab) -> Self {
+        let Identity { cert, key } = lab.corp_ca.identity();
+        let plain_options =
+            format!("ssl-bump generate-host-certificates=on tls-cert={cert} tls-key={key}");
+        Self { plain_options, ..self }.config(&format!(
+            "sslcrtd_program /usr/lib/squid/security_file_certgen
+             sslcrtd_children 1 startup=1
+             tls_outgoing_options cafile={}
+             acl first at_step SslBump1
+             ssl_bump peek first
+             ssl_bump bump all",
+            lab.web_ca.path
+        ))
+    }
+
     pub fn start(self) -> Squid {
-        let Self { host, identity, ports: [plain, tls], tls_options, config, env } = self;
+        let Self { host, identity, ports: [plain, tls], plain_options, tls_options, config, env } =
+            self;
         let Identity { cert, key } = &identity;
         let access_log = host.fresh_path("access.log");
         let config = format!(
-            "http_port {plain}
+            "http_port {plain} {plain_options}
              https_port {tls} tls-cert={cert} tls-key={key} {tls_options}
              visible_hostname {PROXY_NAME}
              logformat lab %lp %rm %>Hs %un %ru
