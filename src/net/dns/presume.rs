@@ -138,8 +138,8 @@ mod tests {
     fn each_reason_presumes_its_names_and_no_stranger() {
         let conf = "search old.example\nsearch svc.cluster.local lan home.arpa com # a comment";
         let files = HostFiles::parse("10.1.0.1 node.site.example node", conf, "node");
-        let mut known = InternalNames::default();
-        known.api_server = Some(name("api.k8s.example.org"));
+        let api_server = Some(name("api.k8s.example.org"));
+        let mut known = InternalNames { api_server, ..InternalNames::default() };
         for internal in
             "git.corp.example.com shop.co.uk me.github.io db.test example.net".split(' ')
         {
