@@ -268,3 +268,15 @@ fn readme_links_to_every_page() {
         assert!(readme.text.contains(&link), "README.md lacks {link}");
     }
 }
+
+#[test]
+fn every_source_file_that_a_page_names_exists() {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let prose: String = Page::all().map(|page| page.prose()).collect();
+    let files: Vec<_> = spans(&prose).filter(|span| span.ends_with(".rs")).collect();
+
+    assert!(files.contains(&"net/relay.rs"), "{files:?}");
+    for file in files {
+        assert!(package.join(file).exists() || package.join("src").join(file).exists(), "{file}");
+    }
+}
