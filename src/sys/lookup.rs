@@ -47,6 +47,7 @@ pub fn host(name: &str, family: Family) -> io::Result<Outcome> {
     };
     let (address, socktype) = (family.into(), SockType::Stream.into());
     let hints = AddrInfoHints { address, socktype, ..AddrInfoHints::default() };
+    take_dns_failure();
     let error = match dns_lookup::getaddrinfo(Some(name), None, Some(hints)) {
         Ok(list) => {
             return Ok(list.flatten().map(|entry| entry.sockaddr.ip().to_canonical()).collect());
@@ -54,13 +55,55 @@ pub fn host(name: &str, family: Family) -> io::Result<Outcome> {
         Err(error) => error,
     };
     match (error.kind(), io::Error::from(error)) {
-        (LookupErrorKind::NoName | LookupErrorKind::NoData, _) => Ok(Outcome::NoSuchName),
+        (LookupErrorKind::NoName | LookupErrorKind::NoData, _) if !take_dns_failure() => {
+            Ok(Outcome::NoSuchName)
+        }
         (LookupErrorKind::Memory, error) => Err(error),
         (_, error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
             Err(error)
         }
         _ => Ok(Outcome::NoAnswer),
     }
+}
+
+/// Whether this thread's name servers failed or were silent since the last call.
+///
+/// glibc gives the verdict of the last module in nsswitch. With `files dns myhostname`, as Red Hat
+/// has it, every failure of DNS comes out as "no such name". Only the resolver's own state, which
+/// other modules leave alone, still tells.
+#[cfg(target_env = "gnu")]
+fn take_dns_failure() -> bool {
+    use libc::{c_char, c_int, c_uint, c_ulong, c_ushort, c_void, sockaddr_in};
+
+    /// The beginning of `struct __res_state`, which is part of glibc's ABI.
+    #[repr(C)]
+    struct ResolverState {
+        retrans: c_int,
+        retry: c_int,
+        options: c_ulong,
+        nscount: c_int,
+        nsaddr_list: [sockaddr_in; 3],
+        id: c_ushort,
+        dnsrch: [*mut c_char; 7],
+        defdname: [c_char; 256],
+        pfcode: c_ulong,
+        bit_fields: c_uint,
+        sort_list: [[u32; 2]; 10],
+        hooks: [*mut c_void; 2],
+        res_h_errno: c_int,
+    }
+    unsafe extern "C" {
+        safe fn __res_state() -> *mut ResolverState;
+    }
+    const TRY_AGAIN: c_int = 2;
+    // SAFETY: the pointer is to this thread's own state, and the field is only a report.
+    unsafe { (&raw mut (*__res_state()).res_h_errno).replace(0) == TRY_AGAIN }
+}
+
+/// Other C libraries ask DNS last.
+#[cfg(not(target_env = "gnu"))]
+fn take_dns_failure() -> bool {
+    false
 }
 
 /// The id of the user with this name.

@@ -186,6 +186,23 @@ fn servfail_fails_an_internal_name_for_a_moment_and_sends_a_public_one_upstream(
     wait_until("the failure to be forgotten", || site.way("db.site.example") == "direct");
 }
 
+/// Red Hat lists `myhostname` after `dns`, and any module there has the same effect.
+#[test]
+fn later_module_of_nsswitch_does_not_turn_a_failure_into_no_such_name() {
+    let site = Site::new(&format!("{SEARCH}options timeout:1 attempts:1\n"));
+    site.lab.node.write("nsswitch.conf", "passwd: files\nhosts: dns files\n");
+    let _firsthop = site.start(&format!("{NETWORK}\ntimeouts.dial = '2m'"));
+
+    site.dns(|_, _| Reply::Failure);
+    site.assert_unanswered("db1.site.example", 502);
+    site.dns(|_, _| Reply::Silence);
+    site.assert_unanswered("db2.site.example", 502);
+
+    site.dns(healthy);
+    assert_eq!(site.way("db3.site.example"), "direct");
+    assert_eq!(site.way("unknown.site.example"), "upstream");
+}
+
 #[test]
 fn refuse_presumes_every_name_internal() {
     let site = Site::new(SEARCH);
