@@ -192,9 +192,12 @@ mod tests {
             r#"[{"pods":"0.0.0.0/0"},{"services":"8.0.0.0/7"},{"subnet":"2000::/31"},
                 {"domain":"com"},{"domain":"io"},{"domain":"co.uk"},{"kubelet_port":443},
                 {"pods":"10.0.0.0/8"},{"pods":"fd00::/32"},{"domain":"k8s"},{"domain":"corp.uk"},
-                {"node_name":"registry.example"}]"#,
+                {"domain":"home.arpa"},{"node_name":"registry.example"}]"#,
         );
-        assert_eq!(kept.join(" "), "10.0.0.0/8 fd00::/32 k8s corp.uk registry.example:10250");
+        assert_eq!(
+            kept.join(" "),
+            "10.0.0.0/8 fd00::/32 k8s corp.uk home.arpa registry.example:10250"
+        );
         assert_eq!(warnings, 7);
     }
 }

@@ -47,7 +47,7 @@ impl InternalNames {
         // Whoever has a name under a public suffix is a stranger to its neighbours.
         let domains = || name.suffixes().take_while(|domain| !is_listed_suffix(domain));
         let lies_in = |list: &[Name]| domains().any(|it| list.iter().any(|d| d.as_str() == it));
-        // An administrator may well search a listed domain, such as `home.arpa`.
+        // An administrator may well search a listed domain, such as a dynamic DNS zone.
         let mut searched = files.search.iter().filter(|domain| !domain.is_dotless());
         if lies_in(&files.search) || searched.any(|d| name.suffixes().any(|it| it == d.as_str())) {
             Some(Presumption::SearchDomain)
@@ -57,7 +57,7 @@ impl InternalNames {
             Some(Presumption::ApiServer)
         } else if domains().any(|domain| self.domains.contains_key(domain)) {
             Some(Presumption::LearnedDomain)
-        } else if files.is_pod && name.suffixes().count() == 2 && !has_public_suffix(name) {
+        } else if is_service(name, files) {
             Some(Presumption::Service)
         } else {
             None
@@ -95,6 +95,19 @@ impl InternalNames {
         domains.sort_unstable_by_key(|&(_, seen)| seen);
         domains.into_iter().map(|(domain, _)| domain.clone()).collect()
     }
+}
+
+/// Whether a pod would mean `name` as `service.namespace`.
+///
+/// Namespaces such as `prod` and `dev` are top-level domains too. Only the pod's own is known to be
+/// a namespace, from its search domain `prod.svc.cluster.local`.
+fn is_service(name: &Name, files: &HostFiles) -> bool {
+    let Some((_, namespace)) = name.as_str().split_once('.') else { return false };
+    let is_own =
+        |domain: &Name| domain.as_str().split_once(".svc.").is_some_and(|it| it.0 == namespace);
+    files.is_pod
+        && !namespace.contains('.')
+        && (!has_public_suffix(name) || files.search.iter().any(is_own))
 }
 
 impl Unanswered {
@@ -165,6 +178,9 @@ mod tests {
         ] {
             assert_eq!(known.presume(&name(text), &files), presumption, "{text}");
         }
+        let pod = HostFiles::parse("", "search prod.svc.cluster.local svc.cluster.local", "pod");
+        assert_eq!(known.presume(&name("web.prod"), &pod), Some(Service));
+        assert_eq!(known.presume(&name("go.dev"), &pod), None);
         let node = HostFiles::parse("", "", "example.co.uk");
         assert_eq!(known.presume(&name("kubernetes.default"), &node), None);
         assert_eq!(known.presume(&name("other.co.uk"), &node), None);
