@@ -125,7 +125,11 @@ async fn open<'a>(
     if route.decision.rule.is_none() {
         let addresses = match &server.target.host {
             Host::Ip(address) => vec![*address],
-            Host::Name(name) => direct.dialer.resolver.lookup(name).await.into_addresses(),
+            Host::Name(name) => {
+                let resolver = &direct.dialer.resolver;
+                let lookup = resolver.confirm(name, resolver.lookup(name).await, false, |_| false);
+                lookup.await.map_err(|unanswered| unanswered.failure())?.into_addresses()
+            }
         };
         let may_go_direct = !server.proxied || addresses.iter().all(IpAddr::is_loopback);
         if may_go_direct && all_private(&addresses) {

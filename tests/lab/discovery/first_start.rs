@@ -118,3 +118,20 @@ fn api_server_never_goes_upstream_for_want_of_an_answer_from_dns() {
     let seen: Vec<_> = squid.finish().into_iter().map(|access| access.target).collect();
     assert_eq!(seen, [""; 0]);
 }
+
+#[test]
+fn discovery_waits_for_dns_under_no_resolve_too() {
+    let lab = Lab::new();
+    let squid = lab.squid().start();
+    start_api(&lab, Duration::ZERO);
+    let dns_answers = start_dns(&lab);
+    let mut flags = flags(&lab, &squid, "api.other.example");
+    flags.push("--no-resolve".into());
+    let firsthop = lab.firsthop(flags);
+    firsthop.wait_for_log("cannot reach the API");
+
+    dns_answers.store(true, Relaxed);
+    wait_until("the server is asked", || stored(&lab).contains("Node worker"));
+    let seen: Vec<_> = squid.finish().into_iter().map(|access| access.target).collect();
+    assert_eq!(seen, [""; 0]);
+}
