@@ -81,7 +81,7 @@ impl Destination {
 impl Explanation {
     pub(super) fn new(route: Route<'_>, plan: Plan) -> Self {
         let is_undecided = plan.is_undecided();
-        let Plan { hops, pac } = plan;
+        let Plan { hops, pac, is_unanswered } = plan;
         let dns_error = hops.as_ref().err().filter(|_| is_undecided).map(ToString::to_string);
         let is_loop = route.failure.as_ref().is_some_and(|failure| failure.cause == Cause::Loop);
         let (pac, pac_error) = match pac {
@@ -120,7 +120,7 @@ impl Explanation {
             resolved: route.resolved,
             pac,
             pac_error,
-            lookup: (route.is_unanswered || is_undecided).then(|| NO_ANSWER.into()),
+            lookup: (is_unanswered || is_undecided).then(|| NO_ANSWER.into()),
             dns_error,
         }
     }

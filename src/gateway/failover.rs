@@ -31,6 +31,8 @@ pub struct Plan {
     pub hops: Result<Vec<Next>, Failure>,
     /// The PAC script's answer, or a sentence that says why it gave none, if it was asked.
     pub pac: Option<Result<String, String>>,
+    /// Whether DNS gave no answer for the target, to the router or to the script.
+    pub is_unanswered: bool,
 }
 
 /// The next hops of one request, from the one that is being tried.
@@ -82,7 +84,7 @@ impl NextHops {
             (Some(failure), _) => Err(failure.clone()),
             _ if route.decision.way != Way::Upstream => Ok(vec![Next::Direct]),
             (_, Some(Err(Fault::Unanswered(name)))) => Err(name.failure()),
-            (_, Some(Ok(answer))) => self.scripted_hops(route, answer),
+            (_, Some(Ok((answer, _)))) => self.scripted_hops(route, answer),
             _ if configured().next().is_some() => Ok(configured().cloned().collect()),
             (_, Some(Err(fault))) => Err(fault.failure()),
             _ if self.upstreams.is_empty() => Ok(vec![Next::Direct]),
@@ -91,10 +93,11 @@ impl NextHops {
                 Err(Failure::here(Cause::Unconfigured, why))
             }
         };
+        let is_unanswered = route.is_unanswered || matches!(script, Some(Ok((_, true))));
         let pac = script.map(|said| {
-            said.map(|answer| answer.to_string()).map_err(|fault| fault.failure().to_string())
+            said.map(|(answer, _)| answer.to_string()).map_err(|fault| fault.failure().to_string())
         });
-        Plan { hops, pac }
+        Plan { hops, pac, is_unanswered }
     }
 
     fn configured(&self, traffic: Traffic) -> impl Iterator<Item = &Next> {
@@ -163,7 +166,7 @@ impl<'a> Attempts<'a> {
         // A name that DNS has left undecided has no route.
         let is_undecided = plan.is_undecided();
         trail.route = (!is_undecided).then(|| route.decision.way.action());
-        trail.is_unanswered = route.is_unanswered || is_undecided;
+        trail.is_unanswered = plan.is_unanswered || is_undecided;
         trail.rule.clone_from(&route.decision.rule);
         trail.pac = plan.pac;
         let mut hops = plan.hops?;

@@ -62,8 +62,12 @@ impl Scripted {
         self.proxies.lock().values().map(|(_, upstream)| upstream.clone()).collect()
     }
 
-    /// Asks the script about `route`. `path` is a plain request's path and query.
-    pub async fn ask(&self, route: &Route<'_>, path: &str) -> Option<Result<ProxyList, Fault>> {
+    /// Asks the script about `route`, as [`Pac::ask_about`]. `path` is a plain request's path and query.
+    pub async fn ask(
+        &self,
+        route: &Route<'_>,
+        path: &str,
+    ) -> Option<Result<(ProxyList, bool), Fault>> {
         let start = || Pac::start(&self.config, &self.context.dialer, Mode::Command, None);
         let arguments = match route.traffic {
             Traffic::Requests => Arguments::request(route.target, path),

@@ -104,17 +104,19 @@ impl Pac {
     }
 
     pub async fn ask(&self, arguments: &Arguments) -> Result<ProxyList, Fault> {
-        self.ask_about(arguments, None).await
+        self.ask_about(arguments, None).await.map(|(answer, _)| answer)
     }
 
     /// A lookup with no answer reads to the script as an unknown name, so its first answer may be a
     /// guess. It is asked again after a longer wait if it chose to go direct, or chose a proxy for
     /// `host` (the target's name, unless a rule names it) while that is presumed internal.
+    ///
+    /// Beside the answer it says whether the script looked `host` up and DNS gave no answer.
     pub async fn ask_about(
         &self,
         arguments: &Arguments,
         host: Option<&Name>,
-    ) -> Result<ProxyList, Fault> {
+    ) -> Result<(ProxyList, bool), Fault> {
         let mut state = self.state.subscribe();
         _ = tokio::time::timeout(self.loader.timeout, state.wait_for(|it| !it.is_pending)).await;
         let script = state.borrow().script.clone()?;
@@ -163,7 +165,8 @@ impl Pac {
                 answer = ask_again(&lookups).await;
             }
         }
-        answer
+        let lookup = host.and_then(|host| lookups.get(host));
+        Ok((answer?, lookup.is_some_and(|lookup| !lookup.is_answered())))
     }
 
     /// Where the script comes from, and why none is in force.

@@ -339,7 +339,7 @@ fn script_cannot_send_an_internal_name_upstream_on_a_guess() {
     let script = format!("function FindProxyForURL(url, host) {{ return {way} }}");
     let script = site.lab.node.write("a.pac", script);
     site.lab.node.write("config.toml", "timeouts.lookup = '100ms'");
-    let _firsthop = Firsthop::start(site.command("run").args(["--no-discovery", "--pac", &script]));
+    let firsthop = Firsthop::start(site.command("run").args(["--no-discovery", "--pac", &script]));
 
     site.dns(|_, _| Reply::Worker(500));
     assert_eq!(site.way("db1.site.example"), "direct");
@@ -347,6 +347,7 @@ fn script_cannot_send_an_internal_name_upstream_on_a_guess() {
     site.dns(|_, _| Reply::Failure);
     site.assert_unanswered("db2.site.example", 502);
     assert_eq!(site.way("www.example.com"), "upstream");
+    assert_eq!(firsthop.connection("www.example.com:80")["lookup"], "no answer");
 }
 
 #[test]
