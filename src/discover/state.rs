@@ -41,11 +41,6 @@ pub struct State<'a> {
     pub sources: Cow<'a, Knowledge>,
 }
 
-#[derive(Deserialize)]
-struct Version {
-    version: u64,
-}
-
 impl<'a> State<'a> {
     pub fn new(sources: &'a Knowledge, follows_nodes: bool, status: Vec<SourceStatus>) -> Self {
         let (api_server, first_list_pending, locked) = (None, false, false);
@@ -63,14 +58,7 @@ impl<'a> State<'a> {
 
     /// An error of the kind `InvalidData` means that the bytes are to blame.
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
-        let invalid = |why| io::Error::new(io::ErrorKind::InvalidData, why);
-        let damaged = |error: serde_json::Error| {
-            invalid(format!("damaged at line {}, column {}", error.line(), error.column()))
-        };
-        match serde_json::from_slice::<Version>(bytes).map_err(damaged)?.version {
-            VERSION => serde_json::from_slice(bytes).map_err(damaged),
-            other => Err(invalid(format!("has version {other}; this firsthop reads {VERSION}"))),
-        }
+        sys::state::parse(bytes, VERSION)
     }
 }
 
@@ -87,15 +75,12 @@ pub fn recall(path: &Path, set_aside: bool) -> Knowledge {
         Ok(state) => return state.sources.into_owned(),
         Err(error) => error,
     };
-    let shown = path.display();
+
     match error.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {}
         // Such as another user's, which `explain` has no need of.
         io::ErrorKind::PermissionDenied if !set_aside => {}
-        io::ErrorKind::InvalidData if set_aside && let Ok(aside) = sys::state::set_aside(path) => {
-            tracing::warn!("{shown}: {error}; set aside as {}", aside.display());
-        }
-        _ => tracing::warn!("{shown}: {error}; starting without it"),
+        _ => sys::state::pass_over(path, &error, set_aside),
     }
     Knowledge::new()
 }

@@ -50,18 +50,7 @@ impl Stored {
 
     /// An error of the kind `InvalidData` means that the bytes are to blame.
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
-        #[derive(Deserialize)]
-        struct Version {
-            version: u64,
-        }
-        let invalid = |why| io::Error::new(io::ErrorKind::InvalidData, why);
-        let damaged = |error: serde_json::Error| {
-            invalid(format!("damaged at line {}, column {}", error.line(), error.column()))
-        };
-        match serde_json::from_slice::<Version>(bytes).map_err(damaged)?.version {
-            VERSION => serde_json::from_slice(bytes).map_err(damaged),
-            other => Err(invalid(format!("has version {other}; this firsthop reads {VERSION}"))),
-        }
+        sys::state::parse(bytes, VERSION)
     }
 
     /// What an earlier run left, or nothing. The file's `owner` warns of faults, and sets a
@@ -70,17 +59,11 @@ impl Stored {
         if !path.is_file() {
             return Self::default();
         }
-        let shown = path.display();
+
         match text::read_bytes(path, MAX_SIZE).and_then(|bytes| Self::parse(&bytes)) {
             Ok(stored) => return stored,
             Err(_) if !is_owner => {}
-            Err(error)
-                if error.kind() == io::ErrorKind::InvalidData
-                    && let Ok(aside) = sys::state::set_aside(path) =>
-            {
-                tracing::warn!("{shown}: {error}; set aside as {}", aside.display());
-            }
-            Err(error) => tracing::warn!("{shown}: {error}; starting without it"),
+            Err(error) => sys::state::pass_over(path, &error, true),
         }
         Self::default()
     }
