@@ -182,3 +182,25 @@ impl Cache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_good_answer_outlives_failures_until_dns_denies_the_name() {
+        let good = vec![IpAddr::from([10, 2, 0, 5])];
+        let mut entry = Entry::default();
+        for (ipv4, expected) in [
+            (Outcome::Addresses(good.clone()), Lookup::Addresses(good.clone())),
+            (Outcome::NoAnswer, Lookup::NoAnswer(good.clone())),
+            (Outcome::NoSuchName, Lookup::NoSuchName),
+            (Outcome::NoAnswer, Lookup::NoAnswer(Vec::new())),
+        ] {
+            entry.expire();
+            entry.record(Family::V4, ipv4);
+            entry.record(Family::V6, Outcome::NoSuchName);
+            assert_eq!(entry.lookup(), expected);
+        }
+    }
+}
