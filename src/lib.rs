@@ -1,10 +1,10 @@
 //! firsthop, a node-local forwarding proxy. Its interface is its command line.
 //!
-//! The modules stand in layers, and each uses only those above it.
+//! The modules stand in layers, and each uses only its own and those listed before it.
 
-// No I/O: what is asked for, what went wrong, which way it goes.
 mod failure;
 mod route;
+mod sys;
 mod target;
 mod text;
 
@@ -12,7 +12,6 @@ mod config;
 
 mod command;
 mod net;
-mod sys;
 mod telemetry;
 
 mod node;
@@ -23,8 +22,9 @@ mod upstream;
 
 mod gateway;
 
-mod admin;
 mod inbound;
+
+mod admin;
 
 mod daemon;
 

@@ -42,7 +42,7 @@ impl Exec {
 
         block_on(async {
             let supervisor = Supervisor::new()?;
-            let patience = config.timeouts.idle;
+            let max_stall = config.timeouts.idle;
             uploads::track();
             let daemon = Daemon::private(config)?;
             command.envs(config::client_variables(&format!("http://{}", daemon.addresses()[0])));
@@ -58,7 +58,7 @@ impl Exec {
             let mut signals = Signals::listen(&[Signal::Stop])?;
             let finished = async {
                 daemon.finish().await;
-                uploads::delivered(patience).await;
+                uploads::delivered(max_stall).await;
             };
             tokio::select! {
                 () = finished => {}

@@ -10,7 +10,7 @@ use super::error::Error;
 use super::reader::Reader;
 use super::tree::Table;
 use super::units;
-use super::upstream::{self, Credentials};
+use super::upstream::{self, Credentials, ProxyUrl, Upstream};
 use crate::target::{UrlParts, without_secrets};
 
 #[derive(Clone, Debug, Serialize)]
@@ -30,6 +30,19 @@ pub enum PacSource {
     File(PathBuf),
     /// `http://` or `https://`, without credentials.
     Url(#[serde(serialize_with = "without_query")] String),
+}
+
+impl Pac {
+    /// The settings for a proxy that only the script names.
+    pub fn upstream(&self, url: &ProxyUrl) -> Upstream {
+        Upstream {
+            url: Some(url.clone()),
+            origin: "the PAC script".into(),
+            credentials: self.credentials.clone(),
+            ca_file: self.ca_file.clone(),
+            ..Upstream::default()
+        }
+    }
 }
 
 pub fn read(

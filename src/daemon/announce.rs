@@ -7,10 +7,10 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::serving::Daemon;
-use crate::config::{self, Environment, PacSource, Traffic};
+use crate::config::{self, Environment, Traffic};
 use crate::inbound::Mode;
 use crate::net::tls::CA_FILE;
-use crate::{sys, target};
+use crate::sys;
 
 /// Logs where traffic goes, and the listeners that are not yet `known`.
 pub fn configuration(daemon: &Daemon, known: &[SocketAddr]) {
@@ -32,15 +32,10 @@ pub fn configuration(daemon: &Daemon, known: &[SocketAddr]) {
         };
         info!(url, use_for, from = upstream.origin, "upstream");
     }
-    match config.pac.as_ref().map(|pac| &pac.source) {
-        Some(PacSource::File(path)) => info!(pac = %path.display(), "a script picks the way"),
-        Some(PacSource::Url(url)) => {
-            info!(pac = %target::without_secrets(url), "a script picks the way");
-        }
-        None if config.upstreams.is_empty() => {
-            info!("no upstream is set, so everything goes direct");
-        }
-        None => {}
+    if let Some(pac) = &config.pac {
+        info!(pac = %pac.source, "a script picks the way");
+    } else if config.upstreams.is_empty() {
+        info!("no upstream is set, so everything goes direct");
     }
 }
 

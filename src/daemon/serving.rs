@@ -12,7 +12,7 @@ use crate::admin::Instance;
 use crate::command::Error;
 use crate::config::{self, Config, Listen, User};
 use crate::discover::{ApiDialer, Discovery};
-use crate::gateway::{Connector, Gateway};
+use crate::gateway::{CurrentGateway, Gateway};
 use crate::inbound::{ClientPolicy, Inbound, Snapshot};
 use crate::net::Resolver;
 use crate::net::tls::Acceptor;
@@ -23,7 +23,7 @@ use crate::telemetry::Tally;
 pub struct Daemon {
     pub(super) instance: Arc<Instance>,
     parts: Parts,
-    connector: Connector,
+    current: CurrentGateway,
     accepting: JoinSet<()>,
 }
 
@@ -58,12 +58,12 @@ impl Daemon {
         is_successor: bool,
     ) -> Result<Self, Error> {
         let descriptors = sys::process::raise_descriptor_limit();
-        let connector = Connector::default();
+        let current = CurrentGateway::default();
         let (parts, snapshot) =
-            prepare(config, inherited, None, is_successor, connector.connect())?;
-        connector.set(snapshot.gateway.clone());
+            prepare(config, inherited, None, is_successor, current.api_dialer())?;
+        current.set(snapshot.gateway.clone());
         let instance = Instance::new(Inbound::new(snapshot, descriptors)?);
-        let mut daemon = Self { instance, parts, connector, accepting: JoinSet::new() };
+        let mut daemon = Self { instance, parts, current, accepting: JoinSet::new() };
         daemon.accept();
         Ok(daemon)
     }
@@ -92,15 +92,15 @@ impl Daemon {
         validate::refuse_lost_upstream(validate::has_upstream(self.config()), &config)?;
         let inbound = &self.instance.inbound;
         let (parts, snapshot) = (self.parts.clone(), inbound.snapshot.load_full());
-        let connect = self.connector.connect();
+        let api_dialer = self.current.api_dialer();
         let preparing = spawn_blocking(move || {
-            prepare(config, parts.listeners.sockets(), Some((&parts, &snapshot)), false, connect)
+            prepare(config, parts.listeners.sockets(), Some((&parts, &snapshot)), false, api_dialer)
         });
         let (parts, snapshot) = preparing.await.map_err(io::Error::from)??;
 
         // Nothing can fail from here on.
         parts.resolver.reconfigure(&parts.config);
-        self.connector.set(snapshot.gateway.clone());
+        self.current.set(snapshot.gateway.clone());
         parts.discovery.reconfigure(&parts.config);
         inbound.snapshot.store(Arc::new(snapshot));
         self.parts = parts;
@@ -141,7 +141,7 @@ fn prepare(
     inherited: Vec<BoundSocket>,
     old: Option<(&Parts, &Snapshot)>,
     is_successor: bool,
-    connect: Arc<dyn ApiDialer>,
+    api_dialer: Arc<dyn ApiDialer>,
 ) -> Result<(Parts, Snapshot), Error> {
     let (config, (old, old_snapshot)) = (Arc::new(config), old.unzip());
     let resolver = old.map_or_else(|| Resolver::persistent(&config), |old| old.resolver.clone());
@@ -159,7 +159,7 @@ fn prepare(
     let discovery = match old.filter(|old| old.config.discovery.enabled == config.discovery.enabled)
     {
         Some(old) => old.discovery.clone(),
-        None => Arc::new(Discovery::start(&config, connect)),
+        None => Arc::new(Discovery::start(&config, api_dialer)),
     };
     let old_gateway = old_snapshot.map(|old| &*old.gateway);
     let gateway = Gateway::new(

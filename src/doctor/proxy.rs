@@ -30,14 +30,7 @@ impl Proxy {
     }
 
     pub fn of_script(url: ProxyUrl, pac: &Pac) -> Self {
-        let settings = config::Upstream {
-            url: Some(url.clone()),
-            origin: "the PAC script".into(),
-            credentials: pac.credentials.clone(),
-            ca_file: pac.ca_file.clone(),
-            ..config::Upstream::default()
-        };
-        Self { url, settings, named_by: NamedBy::PacScript }
+        Self { settings: pac.upstream(&url), url, named_by: NamedBy::PacScript }
     }
 
     pub fn of_service(variable: ProxyVariable<'_>) -> Option<Self> {
@@ -58,7 +51,7 @@ impl Proxy {
 
     /// A client for it that shares no state with any other. This reads its certificate files.
     pub fn client(&self, config: &Config, dialer: &Arc<Dialer>) -> Result<Arc<Upstream>, String> {
-        let context = upstream::Context::new(config, dialer.clone());
+        let context = upstream::Context::new(None, config, dialer.clone());
         Upstream::new(self.url.clone(), self.settings.clone(), &context)
     }
 

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ::http::Uri;
 
 use super::checks::{assert_canonical, assert_one_line};
-use crate::inbound::head::{Head, Kind, redirected_target};
+use crate::inbound::head::{Head, redirected_target};
 use crate::inbound::sniff::SniffedHost;
 use crate::net::http::Framing;
 use crate::target::Host;
@@ -43,7 +43,7 @@ fn request(bytes: &[u8], cut: usize, original: Option<SocketAddr>) {
     assert!(head.fields.ends_with(format!("Via: {VIA}\r\n").as_bytes()));
 
     // The rules judge the host that hyper will name.
-    if matches!(head.kind, Kind::Plain(_)) && original.is_none() {
+    if head.plain.is_some() && original.is_none() {
         let bytes = head.escaped_head.as_deref().unwrap_or(bytes);
         let uri = bytes.split(|&byte| byte == b' ').nth(1).and_then(|it| Uri::try_from(it).ok());
         let uri = uri.expect("hyper takes the URI");

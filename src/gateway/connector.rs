@@ -19,9 +19,10 @@ use crate::route::Way;
 use crate::target::{Host, Name};
 use crate::telemetry::RouteRecord;
 
-/// Stands for the daemon's gateway in force. Discovery needs one before there can be one.
+/// The daemon's gateway in force. It is empty at first, because discovery starts before the first
+/// gateway, which is built from what discovery knows.
 #[derive(Default)]
-pub struct Connector(watch::Sender<Option<Arc<Gateway>>>);
+pub struct CurrentGateway(watch::Sender<Option<Arc<Gateway>>>);
 
 struct InDaemon(watch::Receiver<Option<Arc<Gateway>>>);
 
@@ -34,14 +35,14 @@ struct Standalone {
     gateway: OnceLock<Result<Gateway, Failure>>,
 }
 
-impl Connector {
+impl CurrentGateway {
     /// Puts a daemon's gateway in force.
     pub fn set(&self, gateway: Arc<Gateway>) {
         gateway.hops.take_over(self.0.borrow().as_ref().map(|old| &old.hops));
         self.0.send_replace(Some(gateway));
     }
 
-    pub fn connect(&self) -> Arc<dyn ApiDialer> {
+    pub fn api_dialer(&self) -> Arc<dyn ApiDialer> {
         Arc::new(InDaemon(self.0.subscribe()))
     }
 }

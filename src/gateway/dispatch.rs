@@ -7,7 +7,7 @@ use tokio::sync::{OnceCell, watch};
 
 use super::direct::DirectDialer;
 use super::explain::{Destination, Explanation};
-use super::failover::{Attempts, Next, NextHops};
+use super::failover::{Failover, Next, NextHops};
 use super::route::{Requester, Route};
 use super::router::Router;
 use crate::config::{self, Config, Traffic};
@@ -30,7 +30,7 @@ pub struct Gateway {
     pub(super) router: Router,
     pub(super) hops: NextHops,
     pub(super) direct: DirectDialer,
-    context: Arc<upstream::Context>,
+
     /// For requests with an `https://` URI, which are rare enough to load the roots on demand.
     web: OnceCell<tls::Connector>,
 }
@@ -53,15 +53,14 @@ impl Gateway {
     ) -> Result<Self, config::Error> {
         let dialer = Dialer::new(&config, resolver, own.listeners);
         let context =
-            upstream::Context::after(previous.map(|it| &*it.context), &config, dialer.clone());
-        let hops = NextHops::new(&config, &context)?;
+            upstream::Context::new(previous.map(|it| &*it.hops.context), &config, dialer.clone());
+        let hops = NextHops::new(&config, context)?;
         Ok(Self {
             upstreams: hops.upstreams.clone(),
             router: Router::new(config.clone(), dialer.clone(), learned),
             hops,
             direct: DirectDialer { dialer, admin: own.admin },
             web: OnceCell::new(),
-            context,
             config,
         })
     }
@@ -86,10 +85,10 @@ impl Gateway {
         &self,
         target: &Target,
         requester: Requester<'_>,
-        trail: &mut RouteRecord,
+        routing: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
         let route = self.router.route(requester, target, Traffic::Tunnels).await;
-        self.follow(&route, requester, trail).await
+        self.follow(&route, requester, routing).await
     }
 
     /// Opens a stream by a route that has been decided.
@@ -97,12 +96,12 @@ impl Gateway {
         &self,
         route: &Route<'_>,
         requester: Requester<'_>,
-        trail: &mut RouteRecord,
+        routing: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
-        let mut attempts = Attempts::new(route, self.hops.plan(route, "").await, trail)?;
+        let mut failover = Failover::new(route, self.hops.plan(route, "").await, routing)?;
         loop {
-            let opened = self.open_by(attempts.current(), route, requester).await;
-            if let Some(outcome) = attempts.settle(opened, |_| true) {
+            let opened = self.open_by(&failover.current, route, requester).await;
+            if let Some(outcome) = failover.settle(opened, |_| true) {
                 return outcome;
             }
         }
@@ -113,19 +112,19 @@ impl Gateway {
         &self,
         request: &Request,
         requester: Requester<'_>,
-        trail: &mut RouteRecord,
+        routing: &mut RouteRecord,
     ) -> Result<LeasedResponse, Failure> {
         let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
-        let path = request.uri().path_and_query().map_or("", |path| path.as_str());
+        let path = request.head.uri.path_and_query().map_or("", |path| path.as_str());
         let route = self.router.route(requester, &request.target, traffic).await;
-        let mut attempts = Attempts::new(&route, self.hops.plan(&route, path).await, trail)?;
+        let mut failover = Failover::new(&route, self.hops.plan(&route, path).await, routing)?;
         loop {
-            let answer = self.send_by(attempts.current(), &route, request, requester).await;
+            let answer = self.send_by(&failover.current, &route, request, requester).await;
             let is_intact = |failure: &Failure| match failure.phase {
                 Phase::Answer => request.is_repeatable(),
                 _ => request.progress() == 0,
             };
-            if let Some(outcome) = attempts.settle(answer, is_intact) {
+            if let Some(outcome) = failover.settle(answer, is_intact) {
                 return outcome;
             }
         }
@@ -205,7 +204,7 @@ impl Gateway {
             let stream = self.open_by(next, route, requester).await?;
             if is_secure { self.secure(stream, &request.target, &origin).await } else { Ok(stream) }
         };
-        self.context.pool.send(key, &origin, request, || request.for_origin(), open).await
+        self.hops.context.pool.send(key, &origin, request, open).await
     }
 
     async fn secure(&self, stream: Stream, target: &Target, hop: &Hop) -> Result<Stream, Failure> {

@@ -73,8 +73,7 @@ impl std::fmt::Display for Destination {
 impl Destination {
     /// The path and query, as a PAC script would see them.
     pub(super) fn path(&self) -> &str {
-        let rest = self.url.as_deref().map_or("", |url| UrlParts::of(url).rest);
-        rest.split('#').next().unwrap_or(rest)
+        self.url.as_deref().map_or("", |url| UrlParts::of(url).path_and_query())
     }
 }
 
@@ -95,14 +94,7 @@ impl Explanation {
             Some(Next::Direct) => Action::Direct,
             _ => route.decision.way.action(),
         };
-        let label = |next: &Next| match next {
-            Next::Direct => "direct".to_owned(),
-            Next::Proxy(upstream) => upstream.label.to_string(),
-        };
-        let url = |next: &Next| match next {
-            Next::Direct => None,
-            Next::Proxy(upstream) => Some(upstream.url.clone()),
-        };
+        let label = |next: &Next| next.proxy().map_or("direct", |it| &it.label).to_owned();
         let upstreams = hops.iter().filter(|_| action == Action::Upstream);
         let (rule, origin) = match &route.decision.rule {
             _ if is_loop => (Some("the guard against loops".into()), Origin::BuiltIn.to_string()),
@@ -116,7 +108,7 @@ impl Explanation {
             rule,
             origin,
             upstreams: upstreams.clone().map(label).collect(),
-            proxies: upstreams.filter_map(url).collect(),
+            proxies: upstreams.filter_map(|next| Some(next.proxy()?.url.clone())).collect(),
             resolved: route.resolved,
             pac,
             pac_error,

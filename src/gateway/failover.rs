@@ -22,7 +22,7 @@ pub struct NextHops {
     /// The configured upstreams, in failover order.
     pub upstreams: Vec<(Traffic, Next)>,
     pub scripted: Scripted,
-    context: Arc<upstream::Context>,
+    pub context: Arc<upstream::Context>,
 }
 
 /// Where one route leads.
@@ -36,40 +36,36 @@ pub struct Plan {
 }
 
 /// The next hops of one request, from the one that is being tried.
-pub struct Attempts<'a> {
-    current: Next,
+pub struct Failover<'a> {
+    pub current: Next,
     later: std::vec::IntoIter<Next>,
-    trail: &'a mut RouteRecord,
+    routing: &'a mut RouteRecord,
 }
 
 impl NextHops {
     pub fn new(
         config: &Arc<Config>,
-        context: &Arc<upstream::Context>,
+        context: Arc<upstream::Context>,
     ) -> Result<Self, config::Error> {
         let next = |settings: &config::Upstream| {
             let Some(url) = settings.url.clone() else {
                 return Ok((settings.use_for, Next::Direct));
             };
-            let upstream = Upstream::new(url, settings.clone(), context)
+            let upstream = Upstream::new(url, settings.clone(), &context)
                 .map_err(|why| config::Error::new(format_args!("{}: {why}", settings.origin)))?;
             Ok((settings.use_for, Next::Proxy(upstream)))
         };
         Ok(Self {
             upstreams: config.upstreams.iter().map(next).collect::<Result<_, config::Error>>()?,
             scripted: Scripted::new(config.clone(), context.clone()),
-            context: context.clone(),
+            context,
         })
     }
 
     /// Puts these hops in force for a daemon, in place of `previous`.
     pub fn take_over(&self, previous: Option<&Self>) {
         self.context.end_pauses();
-        for (_, next) in &self.upstreams {
-            if let Next::Proxy(upstream) = next {
-                upstream.take_over();
-            }
-        }
+        self.upstreams.iter().filter_map(|(_, next)| next.proxy()).for_each(|it| it.take_over());
         self.scripted.take_over(previous.map(|hops| &hops.scripted));
     }
 
@@ -110,12 +106,13 @@ impl NextHops {
             && route.failure.is_none()
             && route.decision.way == Way::Upstream
             && (route.decision.rule.is_none()
-                || self.configured(route.traffic).all(|next| matches!(next, Next::Direct)))
+                || self.configured(route.traffic).all(|next| next.proxy().is_none()))
     }
 
     fn scripted_hops(&self, route: &Route<'_>, answer: &ProxyList) -> Result<Vec<Next>, Failure> {
         let proxies = answer.hops().iter().flatten();
-        let by_proxy = |url| Next::Proxy(self.proxy(url, route.traffic));
+        let by_proxy = |url: &ProxyUrl| Next::Proxy(self.proxy(url, route.traffic));
+        let by_hop = |hop: &Option<_>| hop.as_ref().map_or(Next::Direct, by_proxy);
         match (&route.decision.rule, proxies.clone().next()) {
             (Some(rule), None) => {
                 let why = format_args!(
@@ -128,22 +125,14 @@ impl NextHops {
             (rule, Some(_)) if rule.is_some() || route.client == Client::Pod => {
                 Ok(proxies.map(by_proxy).collect())
             }
-            _ => Ok(answer
-                .hops()
-                .iter()
-                .map(|hop| hop.as_ref().map_or(Next::Direct, by_proxy))
-                .collect()),
+            _ => Ok(answer.hops().iter().map(by_hop).collect()),
         }
     }
 
     fn proxy(&self, url: &ProxyUrl, traffic: Traffic) -> Arc<Upstream> {
-        let mut entries = self.configured(traffic).chain(self.upstreams.iter().map(|it| &it.1));
-        if let Some(Next::Proxy(entry)) =
-            entries.find(|next| matches!(next, Next::Proxy(entry) if entry.url == *url))
-        {
-            return entry.clone();
-        }
-        self.scripted.proxy(url)
+        let entries = self.configured(traffic).chain(self.upstreams.iter().map(|it| &it.1));
+        let entry = entries.filter_map(Next::proxy).find(|entry| entry.url == *url);
+        entry.cloned().unwrap_or_else(|| self.scripted.proxy(url))
     }
 }
 
@@ -155,38 +144,42 @@ impl Plan {
 }
 
 impl Next {
+    pub fn proxy(&self) -> Option<&Arc<Upstream>> {
+        if let Self::Proxy(upstream) = self { Some(upstream) } else { None }
+    }
+
     fn is_down(&self) -> bool {
-        matches!(self, Self::Proxy(upstream) if upstream.health.is_down())
+        self.proxy().is_some_and(|upstream| upstream.health.is_down())
     }
 }
 
-impl<'a> Attempts<'a> {
-    /// Begins with the first hop of `plan` that is not down, and keeps `trail` up to date.
-    pub fn new(route: &Route<'_>, plan: Plan, trail: &'a mut RouteRecord) -> Result<Self, Failure> {
+impl<'a> Failover<'a> {
+    /// Begins with the first hop of `plan` that is not down, and keeps `routing` up to date.
+    pub fn new(
+        route: &Route<'_>,
+        plan: Plan,
+        routing: &'a mut RouteRecord,
+    ) -> Result<Self, Failure> {
         // A name that DNS has left undecided has no route.
         let is_undecided = plan.is_undecided();
-        trail.route = (!is_undecided).then(|| route.decision.way.action());
-        trail.is_unanswered = plan.is_unanswered || is_undecided;
-        trail.rule.clone_from(&route.decision.rule);
-        trail.pac = plan.pac;
+        routing.route = (!is_undecided).then(|| route.decision.way.action());
+        routing.is_unanswered = plan.is_unanswered || is_undecided;
+        routing.rule.clone_from(&route.decision.rule);
+        routing.pac = plan.pac;
         let mut hops = plan.hops?;
-        // One that stands behind a living hop is not meant to hear of this target.
+        // Only the hops that would have had this request are told of it, since they may probe its
+        // target. If all are down, the first is tried and the others are passed over.
         let living = hops.iter().position(|next| !next.is_down());
-        for next in &hops[living.map_or(hops.len().min(1)..hops.len(), |first| 0..first)] {
-            if let Next::Proxy(upstream) = next {
-                upstream.passed_over(route.target, route.traffic);
-            }
+        let passed = &hops[living.map_or(hops.len().min(1)..hops.len(), |first| 0..first)];
+        for upstream in passed.iter().filter_map(Next::proxy) {
+            upstream.passed_over(route.target, route.traffic);
         }
         // An upstream that is down comes last: it beats a certain failure, and nothing else.
         hops.sort_by_key(Next::is_down);
         let mut later = hops.into_iter();
-        let mut attempts = Self { current: later.next().unwrap_or(Next::Direct), later, trail };
-        attempts.note();
-        Ok(attempts)
-    }
-
-    pub fn current(&self) -> &Next {
-        &self.current
+        let mut failover = Self { current: later.next().unwrap_or(Next::Direct), later, routing };
+        failover.note();
+        Ok(failover)
     }
 
     /// Takes what came of the current hop. It is the outcome, unless another hop is worth trying
@@ -215,7 +208,7 @@ impl<'a> Attempts<'a> {
     }
 
     fn note(&mut self) {
-        (self.trail.route, self.trail.upstream) = match &self.current {
+        (self.routing.route, self.routing.upstream) = match &self.current {
             Next::Direct => (Some(Action::Direct), None),
             Next::Proxy(upstream) => (Some(Action::Upstream), Some(upstream.label.clone())),
         };

@@ -13,7 +13,7 @@ mod route;
 mod router;
 mod scripted;
 
-pub use self::connector::{Connector, api_dialer, connector};
+pub use self::connector::{CurrentGateway, api_dialer, connector};
 pub use self::dispatch::{Gateway, OwnAddresses};
 pub use self::explain::{Destination, Explanation};
 pub use self::failover::Next;

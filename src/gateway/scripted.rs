@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::route::Route;
-use crate::config::{self, Config, ProxyUrl, Traffic};
+use crate::config::{Config, ProxyUrl, Traffic};
 use crate::pac::{Arguments, Fault, Mode, Pac, ProxyList};
 use crate::target::Host;
 use crate::upstream::{self, Upstream};
@@ -96,14 +96,7 @@ impl Scripted {
     }
 
     fn unlisted_proxy(&self, url: &ProxyUrl) -> Arc<Upstream> {
-        let pac = self.config.pac.as_ref();
-        let settings = config::Upstream {
-            url: Some(url.clone()),
-            origin: "the PAC script".into(),
-            credentials: pac.map(|pac| pac.credentials.clone()).unwrap_or_default(),
-            ca_file: pac.and_then(|pac| pac.ca_file.clone()),
-            ..config::Upstream::default()
-        };
+        let settings = self.config.pac.as_ref().map(|pac| pac.upstream(url)).unwrap_or_default();
         let upstream = Upstream::scripted(url.clone(), settings, &self.context);
         upstream.take_over();
         upstream

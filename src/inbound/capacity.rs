@@ -31,14 +31,8 @@ struct Counts {
 pub(super) struct ConnectionPermit {
     capacity: Arc<Capacity>,
     client: IpAddr,
-    exceeded: Option<Limit>,
-}
-
-#[derive(Clone, Copy)]
-enum Limit {
-    Connections,
-    PerClient,
-    Descriptors,
+    /// Why the connection is over a limit, if it is.
+    exceeded: Option<&'static str>,
 }
 
 impl Capacity {
@@ -69,12 +63,13 @@ impl ConnectionPermit {
     pub fn take(capacity: &Arc<Capacity>, limits: &Limits, client: IpAddr) -> Option<Self> {
         let mut counts = capacity.counts.lock();
         let exceeded = if counts.open >= limits.connections {
-            Some(Limit::Connections)
+            Some("too many connections are open (limits.connections)")
         } else if counts.open >= capacity.by_descriptors {
-            Some(Limit::Descriptors)
+            Some("too many connections are open for the limit on descriptors (LimitNOFILE)")
+        } else if counts.by_client.get(&client) >= Some(&limits.connections_per_client) {
+            Some("this client has too many connections open (limits.connections_per_client)")
         } else {
-            let own = counts.by_client.get(&client).copied().unwrap_or(0);
-            (own >= limits.connections_per_client).then_some(Limit::PerClient)
+            None
         };
         match exceeded {
             Some(_) if counts.refused >= MAX_REFUSED => return None,
@@ -89,17 +84,7 @@ impl ConnectionPermit {
 
     /// Fails if the connection is over a limit, and was accepted only to be told so.
     pub fn check(&self) -> Result<(), Failure> {
-        let why = match self.exceeded {
-            None => return Ok(()),
-            Some(Limit::Connections) => "too many connections are open (limits.connections)",
-            Some(Limit::PerClient) => {
-                "this client has too many connections open (limits.connections_per_client)"
-            }
-            Some(Limit::Descriptors) => {
-                "too many connections are open for the limit on descriptors (LimitNOFILE)"
-            }
-        };
-        Err(Failure::here(Cause::Limit, why))
+        self.exceeded.map_or(Ok(()), |why| Err(Failure::here(Cause::Limit, why)))
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 use std::error::Error as _;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::uri::{Authority, Scheme};
@@ -54,15 +54,15 @@ pub struct Exchange<'a> {
     pub target: Target,
     pub plain: Plain,
     pub length: usize,
-    pub private: &'a OnceLock<IdlePool>,
+    pub private: &'a OnceLock<Arc<IdlePool>>,
 }
 
-pub enum Forwarded {
+pub enum Outcome {
     Done {
         is_kept: bool,
     },
-    /// The next hop has switched protocols, and the client has been told.
-    Upgraded(Stream),
+    /// A tunnel is open, by CONNECT or an upgrade. The client has yet to be sent these bytes.
+    Tunnel(Stream, &'static [u8]),
     /// The client has had no answer yet.
     Refused(Failure),
     /// The client may have part of an answer, which must not look whole.
@@ -77,7 +77,7 @@ struct Answered {
 }
 
 impl Exchange<'_> {
-    pub async fn run(self, stream: &mut Stream, record: &mut Record) -> Forwarded {
+    pub async fn run(self, stream: &mut Stream, record: &mut Record) -> Outcome {
         let socket = stream.socket().clone();
         let (body_error, has_answer) = (&BodyError::default(), &SetOnce::new());
         let mut client =
@@ -89,8 +89,8 @@ impl Exchange<'_> {
         let service = service_fn(move |request| {
             let results = results.take();
             async move {
-                let (trail, answered) = results.ok_or_else(tunnel::gone)?;
-                let response = exchange.answer(request, watched, trail, answered).await?;
+                let (routing, answered) = results.ok_or_else(tunnel::gone)?;
+                let response = exchange.answer(request, watched, routing, answered).await?;
                 _ = has_answer.set(());
                 Ok::<_, Failure>(
                     response.map(|incoming| ResponseBody { incoming, error: body_error.clone() }),
@@ -117,18 +117,13 @@ impl Exchange<'_> {
             }
             (Some(Ok(())), Some(Answered { lease, .. })) => {
                 lease.release().await;
-                Forwarded::Done { is_kept }
+                Outcome::Done { is_kept }
             }
             (_, Some(Answered { lease, .. })) if let Some(error) = body_error.get() => {
-                Forwarded::Cut(lease.failure(error))
+                Outcome::Cut(lease.failure(error))
             }
             (Some(Err(error)), _) => failed(&error),
-            _ => Forwarded::Cut(Failure::new(
-                Hop::Client,
-                Phase::Relay,
-                Cause::Reset,
-                "reset the connection",
-            )),
+            _ => Outcome::Cut(client_cut("reset the connection")),
         }
     }
 
@@ -148,7 +143,7 @@ impl Exchange<'_> {
         &self,
         request: http::Request<Incoming>,
         client: &Socket,
-        trail: &mut RouteRecord,
+        routing: &mut RouteRecord,
         answered: &mut Option<Answered>,
     ) -> Result<Response<Incoming>, Failure> {
         let (request, may_upgrade) = self.outgoing(request)?;
@@ -161,7 +156,7 @@ impl Exchange<'_> {
         };
         let LeasedResponse { mut response, lease } = tokio::select! {
             biased;
-            answer = self.gateway.send(&request, self.requester, trail) => answer?,
+            answer = self.gateway.send(&request, self.requester, routing) => answer?,
             () = hung_up => return Err(tunnel::gone()),
         };
         let status = response.status();
@@ -260,26 +255,28 @@ fn words(fields: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     values.flat_map(|value| value.split(',')).map(str::trim)
 }
 
-async fn upgraded(upgrade: OnUpgrade, lease: &Lease) -> Forwarded {
+async fn upgraded(upgrade: OnUpgrade, lease: &Lease) -> Outcome {
     match upgrade.await.ok().and_then(|upgraded| upgraded.downcast::<TokioIo<Stream>>().ok()) {
         Some(parts) => {
             let mut server = parts.io.into_inner();
             server.unread(&parts.read_buf);
-            Forwarded::Upgraded(server)
+            Outcome::Tunnel(server, &[])
         }
         None => {
             let why = "closed the connection as it switched protocols";
-            Forwarded::Cut(Failure::new(lease.hop.clone(), Phase::Relay, Cause::Reset, why))
+            Outcome::Cut(Failure::new(lease.hop.clone(), Phase::Relay, Cause::Reset, why))
         }
     }
 }
 
-fn failed(error: &hyper::Error) -> Forwarded {
+fn failed(error: &hyper::Error) -> Outcome {
     match error.source().and_then(|source| source.downcast_ref::<Failure>()) {
-        Some(failure) => Forwarded::Refused(failure.clone()),
-        None => {
-            let why = format!("broke off: {error}");
-            Forwarded::Cut(Failure::new(Hop::Client, Phase::Relay, Cause::Reset, why))
-        }
+        Some(failure) => Outcome::Refused(failure.clone()),
+        None => Outcome::Cut(client_cut(&format!("broke off: {error}"))),
     }
+}
+
+/// The failure of a client that left in the middle of an exchange.
+pub fn client_cut(how: &str) -> Failure {
+    Failure::new(Hop::Client, Phase::Relay, Cause::Reset, how)
 }

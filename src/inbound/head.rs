@@ -22,7 +22,8 @@ const STRAY: &AsciiSet = &CONTROLS.add(b'"').add(b'<').add(b'>').add(b'`');
 
 pub struct Head {
     pub target: Target,
-    pub kind: Kind,
+    /// `None` for a CONNECT.
+    pub plain: Option<Plain>,
     /// `user:password`, from `Proxy-Authorization`.
     pub login: Option<Vec<u8>>,
     /// The header lines that a CONNECT on this request's behalf carries.
@@ -30,11 +31,6 @@ pub struct Head {
     pub has_looped: bool,
     /// The head with its URI percent-encoded, if hyper would refuse the URI as it was sent.
     pub escaped_head: Option<Vec<u8>>,
-}
-
-pub enum Kind {
-    Connect,
-    Plain(Plain),
 }
 
 #[derive(Clone, Copy)]
@@ -74,8 +70,8 @@ impl Head {
         let bad_target = |why| malformed(format_args!("a bad target: {why}"));
 
         let mut escaped_head = None;
-        let (target, kind) = if request.method == Some("CONNECT") && original.is_none() {
-            (Target::parse(uri, None).map_err(bad_target)?, Kind::Connect)
+        let (target, plain) = if request.method == Some("CONNECT") && original.is_none() {
+            (Target::parse(uri, None).map_err(bad_target)?, None)
         } else {
             if request.version == Some(0) && matches!(body, Framing::Chunked(_)) {
                 return Err(malformed("Transfer-Encoding in HTTP/1.0"));
@@ -95,12 +91,12 @@ impl Head {
             if Uri::try_from(uri).is_err() {
                 escaped_head = Some(escape_uri(&bytes[..length], uri)?);
             }
-            (target, Kind::Plain(Plain { is_secure, body, field_count: fields.len() }))
+            (target, Some(Plain { is_secure, body, field_count: fields.len() }))
         };
 
         let head = Self {
             target,
-            kind,
+            plain,
             login: named(fields, "proxy-authorization").find_map(basic),
             fields: passed_on(fields, via),
             has_looped: has_looped(fields, via),

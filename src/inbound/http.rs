@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt as _;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::forward::{Exchange, Forwarded};
-use super::head::{Head, Kind};
+use super::forward::{Exchange, Outcome, client_cut};
+use super::head::Head;
 use super::head_budget;
 use super::refusal::{self, REFUSAL_TIMEOUT};
 use super::shared::{Peer, Snapshot};
@@ -45,18 +45,14 @@ pub async fn serve(
             original: peer.original.map(|original| original.ip()),
         };
         let gateway = &snapshot.gateway;
-        let forwarded = match head.kind {
-            Kind::Connect => {
+        let outcome = match head.plain {
+            None => {
                 stream.consume(length);
-                match tunnel::open(gateway, head.target, requester, &mut stream, &mut record).await
-                {
-                    Ok(server) => {
-                        return Some(Tunnel::new(stream, server, ESTABLISHED, record, gateway));
-                    }
-                    Err(failure) => Forwarded::Refused(failure),
-                }
+                let opened =
+                    tunnel::open(gateway, head.target, requester, &mut stream, &mut record);
+                opened.await.map_or_else(Outcome::Refused, |it| Outcome::Tunnel(it, ESTABLISHED))
             }
-            Kind::Plain(plain) => {
+            Some(plain) => {
                 let (target, private) = (head.target, &private);
                 let exchange =
                     Exchange { peer, gateway, requester, target, plain, length, private };
@@ -64,16 +60,16 @@ pub async fn serve(
             }
         };
         let timeouts = gateway.config.timeouts;
-        let is_kept = match forwarded {
-            Forwarded::Done { is_kept } => is_kept,
-            Forwarded::Upgraded(server) => {
-                return Some(Tunnel::new(stream, server, &[], record, gateway));
+        let is_kept = match outcome {
+            Outcome::Done { is_kept } => is_kept,
+            Outcome::Tunnel(server, answer) => {
+                return Some(Tunnel::new(stream, server, answer, record, gateway));
             }
-            Forwarded::Refused(failure) => {
+            Outcome::Refused(failure) => {
                 refusal::send(stream, record, failure).await;
                 return None;
             }
-            Forwarded::Cut(failure) => {
+            Outcome::Cut(failure) => {
                 drop(snapshot);
                 record.conclude(Err(failure));
                 Box::pin(abort(stream, record, timeouts.idle)).await;
@@ -98,8 +94,8 @@ pub async fn serve(
                 });
         if !is_asked_again {
             // Between requests nothing is unread, so there is nothing to wait for.
-            let patience = if is_kept { REFUSAL_TIMEOUT / 20 } else { REFUSAL_TIMEOUT };
-            Box::pin(stream.close(patience)).await;
+            let limit = if is_kept { REFUSAL_TIMEOUT / 20 } else { REFUSAL_TIMEOUT };
+            Box::pin(stream.close(limit)).await;
             return None;
         }
         deadline = Instant::now() + timeouts.head;
@@ -112,7 +108,7 @@ async fn send_rest(
     stream: &mut Stream,
     record: &mut Record,
     peer: &Peer<'_>,
-    patience: Duration,
+    max_stall: Duration,
 ) -> bool {
     let socket = stream.socket().clone();
     let sent = || socket.poll_until(|socket| socket.unsent() == 0);
@@ -125,7 +121,7 @@ async fn send_rest(
     };
     let is_stopped = tokio::select! {
         () = waiting => false,
-        () = socket.stalled(patience, false) => false,
+        () = socket.stalled(max_stall, false) => false,
         () = peer.inbound.stopped() => true,
     };
     if socket.unsent() == 0 {
@@ -136,14 +132,13 @@ async fn send_rest(
         // The kernel goes on delivering after an orderly close, though not after a reset.
         _ = stream.shutdown().await;
     } else {
-        let why = "did not take the whole response";
-        record.conclude(Err(Failure::new(Hop::Client, Phase::Relay, Cause::Reset, why)));
+        record.conclude(Err(client_cut("did not take the whole response")));
     }
     false
 }
 
 /// Resets the connection, once the client has had the part of the response that there is.
-async fn abort(mut stream: Stream, mut record: Record, patience: Duration) {
+async fn abort(mut stream: Stream, mut record: Record, max_stall: Duration) {
     let socket = stream.socket().clone();
     // In case of a stop during the wait, bytes count only once it is known that they arrived.
     let written = record.carried.down;
@@ -151,7 +146,7 @@ async fn abort(mut stream: Stream, mut record: Record, patience: Duration) {
     tokio::select! {
         biased;
         () = stream.delivered() => {}
-        () = socket.stalled(patience, true) => {}
+        () = socket.stalled(max_stall, true) => {}
     }
     record.carried.down = written.saturating_sub(stream.undelivered() as u64);
 }
@@ -180,7 +175,7 @@ async fn read(
     let read = read.unwrap_or_else(late);
     if let Ok((head, _)) = &read {
         record.target = Some(head.target.clone());
-        if matches!(head.kind, Kind::Connect) {
+        if head.plain.is_none() {
             record.protocol = Protocol::Connect;
         }
     }

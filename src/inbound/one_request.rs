@@ -92,11 +92,10 @@ impl AsyncWrite for OneRequest<'_> {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut *self.stream).poll_flush(cx))?;
-        Poll::Ready(
-            self.response_error
-                .get()
-                .map_or(Ok(()), |_| Err(io::ErrorKind::ConnectionAborted.into())),
-        )
+        match self.response_error.get() {
+            Some(_) => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
+            None => Poll::Ready(Ok(())),
+        }
     }
 
     /// Only flushes: how the connection ends is not hyper's to say.

@@ -38,14 +38,14 @@ async fn negotiate(
     let admission = permit
         .check()
         .and_then(|()| snapshot.policy.admit(&socket, address, local, &snapshot.gateway));
-    let patience = snapshot.gateway.config.timeouts.head;
-    let patience = if admission.is_ok() { patience } else { patience.min(REFUSAL_TIMEOUT) };
+    let limit = snapshot.gateway.config.timeouts.head;
+    let limit = if admission.is_ok() { limit } else { limit.min(REFUSAL_TIMEOUT) };
     let began = Instant::now();
-    let deadline = began + patience;
+    let deadline = began + limit;
 
     let sniffed = {
         let mut sniffing = pin!(sniff(socket.into(), &snapshot.tls, &inbound.heads));
-        match timeout_at(began + patience.min(FIRST_BYTE_GRACE), &mut sniffing).await {
+        match timeout_at(began + limit.min(FIRST_BYTE_GRACE), &mut sniffing).await {
             Ok(sniffed) => Ok(sniffed),
             Err(_) => tokio::select! {
                 biased;
@@ -55,7 +55,7 @@ async fn negotiate(
         }
     };
     let stream = match sniffed
-        .unwrap_or_else(|_| Err(Failure::timeout(Hop::Client, Phase::Request, patience)))
+        .unwrap_or_else(|_| Err(Failure::timeout(Hop::Client, Phase::Request, limit)))
     {
         Ok(stream) => stream?,
         Err(failure) => {

@@ -26,8 +26,8 @@ pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Op
     let mut record = Record::new(peer.address, Protocol::Socks5);
     let opened = async {
         let request = timeout_at(deadline, request(&mut stream, peer, &snapshot.policy)).await;
-        let patience = snapshot.gateway.config.timeouts.head;
-        let late = |_| Refusal(Failure::timeout(Hop::Client, Phase::Request, patience), Vec::new());
+        let limit = snapshot.gateway.config.timeouts.head;
+        let late = |_| Refusal(Failure::timeout(Hop::Client, Phase::Request, limit), Vec::new());
         let target = request.map_err(late)??;
         let fields = peer.inbound.via_line.as_bytes();
         let requester = Requester { client: peer.admission.clone()?, fields, original: None };
@@ -97,10 +97,7 @@ async fn request(
 async fn answer(stream: &mut Stream, bytes: &[u8]) -> Result<(), Failure> {
     let broken = |error| Failure::io(Hop::Client, Phase::Request, &error);
     stream.send(bytes).await.map_err(broken)?;
-    if stream.ahead().is_empty() {
-        stream.fill().await.map_err(broken)?;
-    }
-    Ok(())
+    stream.peek().await.map(drop).map_err(broken)
 }
 
 fn target(address: Address) -> Result<Target, Invalid> {

@@ -43,14 +43,14 @@ async fn negotiate(
         permit.check().and_then(|()| snapshot.policy.admit(&socket, address, local, gateway));
     let original = socket.original_destination();
     let mut stream = Stream::from(socket);
-    let patience = match &original {
+    let waits = match &original {
         // Here the client speaks first, though a browser may connect long before it does.
         Some(to) if admission.is_ok() && [80, 443].contains(&to.port()) => {
             [gateway.config.timeouts.head; 2]
         }
         _ => [SILENCE, SNIFF_TIMEOUT],
     };
-    let sniffed = sniff(&mut stream, inbound, gateway.config.limits.head_size, patience).await;
+    let sniffed = sniff(&mut stream, inbound, gateway.config.limits.head_size, waits).await;
     let (sniffed, admission) = match sniffed {
         Ok(sniffed) => (sniffed, admission),
         Err(failure) => (SniffedHost::Unknown, Err(failure)),
@@ -117,9 +117,9 @@ async fn sniff(
                 return Ok(sniffed);
             }
             share.cover(stream.ahead().len())?;
-            let patience = if stream.ahead().is_empty() { for_first_byte } else { for_all };
+            let wait = if stream.ahead().is_empty() { for_first_byte } else { for_all };
             if stream.ahead().len() >= limit
-                || !matches!(timeout(patience, stream.fill()).await, Ok(Ok(1..)))
+                || !matches!(timeout(wait, stream.fill()).await, Ok(Ok(1..)))
             {
                 break;
             }

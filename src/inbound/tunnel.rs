@@ -20,7 +20,7 @@ pub struct Tunnel {
     server: Stream,
     record: Record,
     /// `timeouts.idle`, for a reader that stalls after the other side has gone.
-    patience: Duration,
+    max_stall: Duration,
     is_delivered: bool,
 }
 
@@ -35,8 +35,8 @@ impl Tunnel {
     ) -> Box<Self> {
         server.unread(success);
         record.unmetered = success.len() as u64;
-        let patience = gateway.config.timeouts.idle;
-        Box::new(Self { client, server, record, patience, is_delivered: false })
+        let max_stall = gateway.config.timeouts.idle;
+        Box::new(Self { client, server, record, max_stall, is_delivered: false })
     }
 
     pub fn server_socket(&self) -> &Socket {
@@ -44,9 +44,9 @@ impl Tunnel {
     }
 
     pub async fn run(&mut self) {
-        let Self { client, server, record, patience, .. } = self;
+        let Self { client, server, record, max_stall, .. } = self;
         let (carried, progress) = record.open_tunnel();
-        let cut = relay::run(client, server, patience, carried, progress).await.err();
+        let cut = relay::run(client, server, max_stall, carried, progress).await.err();
         self.is_delivered = cut.is_none();
         let failure = cut.filter(|cut| !self.is_hang_up(cut)).map(|cut| self.failure(&cut));
         self.record.conclude(failure.map_or(Ok(()), Err));
@@ -99,7 +99,7 @@ pub async fn open(
 ) -> Result<Stream, Failure> {
     let hung_up = async {
         // One that has sent data and then a FIN has said all that it has to, and is listening.
-        match if client.ahead().is_empty() { client.fill().await } else { Ok(1) } {
+        match client.peek().await {
             Ok(0) => client.socket().abandoned().await,
             Ok(_) => client.socket().broken().await,
             Err(_) => {}

@@ -89,11 +89,11 @@ enum Stop {
 /// Gives `Ok` once each side has acknowledged the other's whole stream.
 ///
 /// `carried` is right at every moment, so it holds when the relay is dropped too, and `progress`
-/// is told it after each turn. `patience` is for [`Socket::stalled`].
+/// is told it after each turn. `max_stall` is for [`Socket::stalled`].
 pub async fn run(
     client: &mut Stream,
     server: &mut Stream,
-    patience: &Duration,
+    max_stall: &Duration,
     carried: &mut Carried,
     mut progress: impl FnMut(Carried),
 ) -> Result<(), Cut> {
@@ -128,7 +128,7 @@ pub async fn run(
             Ok(Stop::Ended) => continue,
             Ok(Stop::TurnOver) => {}
             Err(fault) => {
-                break Box::pin(cut(fault, (up, down), client, server, carried, *patience));
+                break Box::pin(cut(fault, (up, down), client, server, carried, *max_stall));
             }
         }
         tokio::task::yield_now().await;
@@ -143,13 +143,13 @@ async fn cut(
     client: &mut Stream,
     server: &mut Stream,
     carried: &mut Carried,
-    patience: Duration,
+    max_stall: Duration,
 ) -> Cut {
     let ((flow, gone, count), (other_flow, other)) = match side {
         Side::Client => ((&mut up, client, &mut carried.up), (&down, server)),
         Side::Server => ((&mut down, server, &mut carried.down), (&up, client)),
     };
-    flow.salvage(gone, other, count, error.kind(), patience).await;
+    flow.salvage(gone, other, count, error.kind(), max_stall).await;
 
     let had_finished = other.is_shut() && other.undelivered() == 0;
     // A reset acknowledges nothing, so the last bytes that left may well have been read.
@@ -251,7 +251,7 @@ impl Flow {
         to: &mut Stream,
         count: &mut u64,
     ) -> Poll<io::Result<()>> {
-        let are_plain = from.plain().is_some() && to.plain().is_some();
+        let are_plain = from.tls().is_none() && to.tls().is_none();
         if are_plain && self.is_bulk && ready!(self.poll_splice(cx, from.socket())) {
             return Poll::Ready(Ok(()));
         }
@@ -324,7 +324,7 @@ impl Flow {
         to: &mut Stream,
         count: &mut u64,
         error: io::ErrorKind,
-        patience: Duration,
+        max_stall: Duration,
     ) {
         // A failed write takes the socket's error with it, so reading then ends as if in order.
         // That is the truth after a broken pipe, which means that a FIN came first. A failed
@@ -349,13 +349,13 @@ impl Flow {
         tokio::select! {
             biased;
             _ = rest => {}
-            () = reader.stalled(patience, !may_be_whole) => return,
+            () = reader.stalled(max_stall, !may_be_whole) => return,
         }
         let is_cut = !to.is_shut();
         tokio::select! {
             biased;
             () = to.delivered() => {}
-            () = reader.stalled(patience, is_cut) => {}
+            () = reader.stalled(max_stall, is_cut) => {}
         }
     }
 }

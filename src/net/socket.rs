@@ -126,12 +126,12 @@ impl Socket {
     /// Resolves once a peer that is owed our last bytes is no longer worth waiting for.
     ///
     /// It may take as long as it likes over a whole stream. It has to take something within each
-    /// `patience` only if the stream `is_cut` anyway, or if it is blocked writing to us: nothing
+    /// `max_stall` only if the stream `is_cut` anyway, or if it is blocked writing to us: nothing
     /// reads that any more, and it may not read until its write is done.
-    pub async fn stalled(&self, patience: Duration, is_cut: bool) {
+    pub async fn stalled(&self, max_stall: Duration, is_cut: bool) {
         let (mut queued, mut since) = (None, Instant::now());
-        while since.elapsed() < patience {
-            sleep(patience / 8).await;
+        while since.elapsed() < max_stall {
+            sleep(max_stall / 8).await;
             let before = queued.replace(self.unacknowledged());
             if queued != before || !(is_cut || self.unread() >= BLOCKED_WRITER) {
                 since = Instant::now();

@@ -56,14 +56,6 @@ impl Stream {
         }
     }
 
-    /// The socket, if bytes cross it unchanged.
-    pub fn plain(&self) -> Option<&Socket> {
-        match &self.transport {
-            Transport::Plain(socket) => Some(socket),
-            Transport::Tls(_) => None,
-        }
-    }
-
     /// The outermost TLS session.
     pub fn tls(&self) -> Option<&rustls::CommonState> {
         match &self.transport {
@@ -98,7 +90,12 @@ impl Stream {
         poll_fn(|cx| self.poll_fill(cx)).await
     }
 
-    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+    /// As [`Self::fill`], but only if nothing has been read ahead. Gives how much there is.
+    pub async fn peek(&mut self) -> io::Result<usize> {
+        if self.ahead.is_empty() { self.fill().await } else { Ok(self.ahead.len()) }
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         with_scratch(|scratch| {
             let mut buffer = ReadBuf::new(scratch);
             if self.transport.poll_read(cx, &mut buffer)?.is_pending() {
@@ -120,15 +117,15 @@ impl Stream {
     }
 
     /// Sends a last answer, and closes in order.
-    pub async fn refuse(mut self, answer: &[u8], patience: Duration) {
-        if matches!(timeout(patience, self.send(answer)).await, Ok(Ok(()))) {
-            self.close(patience).await;
+    pub async fn refuse(mut self, answer: &[u8], limit: Duration) {
+        if matches!(timeout(limit, self.send(answer)).await, Ok(Ok(()))) {
+            self.close(limit).await;
         }
     }
 
     /// Closes in order. It reads on for a while, because closing over unread bytes sends a reset
     /// that can overtake our last answer (RFC 9112, 9.6).
-    pub async fn close(mut self, patience: Duration) {
+    pub async fn close(mut self, limit: Duration) {
         let parting = async {
             self.shutdown().await?;
             loop {
@@ -138,7 +135,7 @@ impl Stream {
                 }
             }
         };
-        _ = timeout(patience, parting).await;
+        _ = timeout(limit, parting).await;
     }
 
     pub(super) fn is_shut(&self) -> bool {

@@ -27,10 +27,10 @@ pub(super) fn note(tcp: &Arc<TcpStream>) {
     dialled.push(Arc::downgrade(tcp));
 }
 
-/// Waits until next hops have acknowledged all that was written, or none has moved for `patience`.
-pub async fn delivered(patience: Duration) {
+/// Waits until next hops have acknowledged all that was written, or none has moved for `max_stall`.
+pub async fn delivered(max_stall: Duration) {
     let (mut owed, mut since) = (unacknowledged(), Instant::now());
-    while owed.is_some() && since.elapsed() < patience {
+    while owed.is_some() && since.elapsed() < max_stall {
         sleep(Duration::from_millis(100)).await;
         let before = std::mem::replace(&mut owed, unacknowledged());
         match (before, owed) {

@@ -53,7 +53,7 @@ impl Loader {
 
     pub async fn stored(&self) -> Option<Script> {
         let store = self.store.clone()?;
-        let path = store.path().to_owned();
+        let path = store.path.clone();
         let why = match blocking(move || store.read()).await {
             Ok(text) => match self.load(text?.into()).await {
                 Ok(script) => return Some(script),
@@ -67,7 +67,7 @@ impl Loader {
 
     pub async fn store(&self, script: &Script) {
         let Some(store) = self.store.clone() else { return };
-        let (path, text) = (store.path().to_owned(), script.text().clone());
+        let (path, text) = (store.path.clone(), script.text().clone());
         if let Err(error) = blocking(move || store.write(&text)).await {
             tracing::warn!("the PAC script cannot be stored in {}: {error}", path.display());
         }

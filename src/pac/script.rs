@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedMutexGuard, Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard, Semaphore, SemaphorePermit, oneshot};
 
 use super::arguments::Arguments;
 use super::control::{Lookups, Request, RunControl};
@@ -31,10 +31,8 @@ pub struct Script {
     timeout: Duration,
     slow_threads: Semaphore,
     /// Runs for one URL take turns, so a client that keeps retrying holds one thread at most.
-    turns: Mutex<HashMap<u64, Weak<Turn>>>,
+    turns: Mutex<HashMap<u64, Weak<AsyncMutex<()>>>>,
 }
-
-type Turn = tokio::sync::Mutex<()>;
 
 /// One call of the script, with what it keeps when a run is stopped and starts over.
 struct Call<'a, T> {
@@ -154,7 +152,7 @@ impl Script {
         slow.is_some()
     }
 
-    fn turn(&self, arguments: Option<&Arguments>) -> Arc<Turn> {
+    fn turn(&self, arguments: Option<&Arguments>) -> Arc<AsyncMutex<()>> {
         let mut turns = self.turns.lock();
         // Dead entries are swept only when the map would grow, which keeps the cost for each constant.
         if turns.len() == turns.capacity() {

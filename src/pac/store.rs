@@ -12,7 +12,7 @@ const VERSION: u32 = 1;
 
 #[derive(Clone)]
 pub struct Store {
-    path: PathBuf,
+    pub path: PathBuf,
     source: String,
 }
 
@@ -30,10 +30,6 @@ impl Store {
             PacSource::Url(url) => url.clone(),
         };
         Self { path: state_dir.join("pac.json"), source }
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.path
     }
 
     /// `None` if no script from this source is stored.

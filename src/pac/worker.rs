@@ -32,10 +32,17 @@ impl Worker {
         let builder = thread::Builder::new().name("pac".into()).stack_size(2 * engine::STACK);
         builder.spawn(move || {
             let control = Rc::new(RefCell::new(RunControl::new(Lookups::new()).0));
-            let mut runner = Runner { text, memory, control, engine: None };
+            let mut engine = None;
             for job in jobs {
-                runner.control.replace(job.control);
-                (job.finish)(runner.run(job.arguments.as_ref()));
+                control.replace(job.control);
+                let load = || Engine::load(&text, memory, &control);
+                let is_used = engine.is_some();
+                let mut run = || run(&mut engine, load, job.arguments.as_ref(), &control);
+                (job.finish)(match run() {
+                    // Earlier calls may have filled the engine, so this one gets a fresh one.
+                    Some(Err(Fault::Memory)) if is_used => run(),
+                    outcome => outcome,
+                });
             }
         })?;
         Ok(Self(sender))
@@ -47,33 +54,20 @@ impl Worker {
     }
 }
 
-struct Runner {
-    text: Arc<str>,
-    memory: usize,
-    control: SharedControl,
-    engine: Option<Engine>,
-}
-
-impl Runner {
-    fn run(&mut self, arguments: Option<&Arguments>) -> Outcome {
-        let used = self.engine.is_some();
-        match self.attempt(arguments) {
-            // Earlier calls may have filled the engine, so this one gets a try in a fresh one.
-            Some(Err(Fault::Memory)) if used => self.attempt(arguments),
-            outcome => outcome,
-        }
+/// Calls the script in `engine`, which is loaded first if need be, and dropped if the call spoils it.
+fn run(
+    engine: &mut Option<Engine>,
+    load: impl FnOnce() -> Result<Engine, Fault>,
+    arguments: Option<&Arguments>,
+    control: &SharedControl,
+) -> Outcome {
+    let result = engine.take().map_or_else(load, Ok).and_then(|loaded| {
+        let loaded = engine.insert(loaded);
+        arguments.map_or(Ok(String::new()), |arguments| loaded.call(arguments))
+    });
+    let stopped = control.borrow().has_stopped();
+    if stopped || result == Err(Fault::Memory) {
+        *engine = None;
     }
-
-    fn attempt(&mut self, arguments: Option<&Arguments>) -> Outcome {
-        let load = || Engine::load(&self.text, self.memory, &self.control);
-        let result = self.engine.take().map_or_else(load, Ok).and_then(|engine| {
-            let engine = self.engine.insert(engine);
-            arguments.map_or(Ok(String::new()), |arguments| engine.call(arguments))
-        });
-        let stopped = self.control.borrow().has_stopped();
-        if stopped || result == Err(Fault::Memory) {
-            self.engine = None;
-        }
-        (!stopped).then_some(result)
-    }
+    (!stopped).then_some(result)
 }

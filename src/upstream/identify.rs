@@ -44,13 +44,13 @@ impl SpokenScheme {
 /// The failure of a proxy that speaks another scheme than its URL's.
 pub fn mismatch(link: &Link, spoken: ProxyScheme) -> Failure {
     let words = |scheme| match scheme {
-        ProxyScheme::Http => ("plain HTTP", "http"),
-        ProxyScheme::Https => ("TLS", "https"),
-        ProxyScheme::Socks5 => ("SOCKS5", "socks5"),
+        ProxyScheme::Http => "plain HTTP",
+        ProxyScheme::Https => "TLS",
+        ProxyScheme::Socks5 => "SOCKS5",
     };
-    let ((spoken, scheme), (written, _)) = (words(spoken), words(link.url.scheme));
     let phase = if link.url.scheme == ProxyScheme::Https { Phase::Tls } else { Phase::Answer };
-    let detail = format!("speaks {spoken}, not {written}; write {scheme}://");
+    let (fix, spoken, written) = (spoken.name(), words(spoken), words(link.url.scheme));
+    let detail = format!("speaks {spoken}, not {written}; write {fix}://");
     Failure::new(link.hop.clone(), phase, Cause::WrongScheme, detail)
 }
 

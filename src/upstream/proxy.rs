@@ -1,4 +1,4 @@
-//! An upstream as the gateway sees it: tunnels and plain requests, under the eye of its monitor.
+//! An upstream as the gateway sees it: tunnels and plain requests, whose outcomes its monitor hears of.
 
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::auth::{Accounts, Authenticator, Handshake, RequestId};
 use super::client::ProxyClient;
-use super::health::{Monitor, ProbeTarget};
+use super::health::{Event, Monitor, ProbeTarget};
 use super::http::{connect, forward};
 use super::link::Link;
 use super::socks;
@@ -52,13 +52,8 @@ pub struct LoginReport {
 }
 
 impl Context {
-    /// A context whose upstreams begin with nothing known.
-    pub fn new(config: &Config, dialer: Arc<Dialer>) -> Arc<Self> {
-        Self::after(None, config, dialer)
-    }
-
     /// A context whose upstreams keep their health and logins, if `previous` has them too.
-    pub fn after(previous: Option<&Self>, config: &Config, dialer: Arc<Dialer>) -> Arc<Self> {
+    pub fn new(previous: Option<&Self>, config: &Config, dialer: Arc<Dialer>) -> Arc<Self> {
         let serving =
             |traffic| config.upstreams.iter().filter(|it| it.use_for.covers(traffic)).count();
         let most = serving(Traffic::Tunnels).max(serving(Traffic::Requests));
@@ -148,7 +143,7 @@ impl Upstream {
             return self.open_tunnel(RequestId::default(), target, fields).await;
         }
         let (this, target, fields) = (self.clone(), target.clone(), fields.to_vec());
-        self.see_through(|id| async move { this.open_tunnel(id, &target, &fields).await }).await
+        self.until_verdict(|id| async move { this.open_tunnel(id, &target, &fields).await }).await
     }
 
     /// Whether it takes `request` as it is. Otherwise the request needs a tunnel.
@@ -162,7 +157,7 @@ impl Upstream {
             return self.forward(RequestId::default(), request).await;
         }
         let (this, request) = (self.clone(), Box::new(request.clone()));
-        self.see_through(|id| async move { this.forward(id, &request).await }).await
+        self.until_verdict(|id| async move { this.forward(id, &request).await }).await
     }
 
     /// Whether `failure` is this upstream's own, rather than its verdict on one target.
@@ -172,7 +167,7 @@ impl Upstream {
 
     /// Notes a request that would have come here, were the upstream not down.
     pub fn passed_over(&self, target: &Target, traffic: Traffic) {
-        self.health.passed_over(ProbeTarget { target: target.clone(), traffic });
+        self.health.on(Event::PassedOver(ProbeTarget { target: target.clone(), traffic }));
     }
 
     /// Why logins are failing, until one works. That does not mark the upstream down.
@@ -262,7 +257,7 @@ impl Upstream {
     /// Runs a request whose login may be a trial. Should its client go while the upstream is judging
     /// that login, the request lives on until the verdict. So a cancellation is no failed login, and
     /// impatient clients cannot hide a wrong password either.
-    async fn see_through<F>(&self, start: impl FnOnce(RequestId) -> F) -> F::Output
+    async fn until_verdict<F>(&self, start: impl FnOnce(RequestId) -> F) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {

@@ -1,5 +1,6 @@
 //! SOCKS5 toward a parent proxy (RFC 1928, 1929).
 
+use std::io;
 use std::pin::pin;
 
 use http::StatusCode;
@@ -7,7 +8,7 @@ use secrecy::ExposeSecret as _;
 use socks5_server::proto::handshake::{self, Method, password};
 use socks5_server::proto::{self, Address, Command, Reply};
 
-use super::auth::RequestId;
+use super::auth::{Authenticator, RequestId};
 use super::client::ProxyClient;
 use super::link::Link;
 use crate::failure::{Cause, Failure};
@@ -32,22 +33,20 @@ pub async fn tunnel(
                     continue;
                 }
             }
-            _ if auth.may_show_password() => {
-                return Err(auth.failure("takes no user and password"));
-            }
-            _ if auth.has_password() => {
-                let detail = "wants the password in plain text, but `auth` pins another scheme";
-                return Err(auth.failure(detail));
-            }
-            _ => {
-                let detail = "wants credentials; set `username` and a password";
-                return Err(auth.failure(detail));
-            }
+            _ => return Err(auth.failure(why_no_login(auth))),
         }
         link.in_time(pin!(ask(link, &mut stream, target))).await?;
         return Ok(stream);
     }
     Err(auth.failure("rejected the credentials"))
+}
+
+fn why_no_login(auth: &Authenticator) -> &'static str {
+    match (auth.may_show_password(), auth.has_password()) {
+        (true, _) => "takes no user and password",
+        (_, true) => "wants the password in plain text, but `auth` pins another scheme",
+        _ => "wants credentials; set `username` and a password",
+    }
 }
 
 /// Sends the request for a tunnel to a proxy that is ready for it, and reads the answer.
@@ -123,17 +122,14 @@ async fn log_in(
     Ok(is_accepted)
 }
 
-/// Reads ahead, as the messages are parsed a byte at a time.
+/// Waits for the answer to what was `sent`, and reads ahead, as it is parsed a byte at a time.
 async fn await_answer(
     link: &Link,
     stream: &mut Stream,
-    sent: std::io::Result<()>,
+    sent: io::Result<()>,
 ) -> Result<(), Failure> {
     sent.map_err(|error| link.broken(&error))?;
-    if stream.ahead().is_empty() {
-        stream.fill().await.map_err(|error| link.broken(&error))?;
-    }
-    Ok(())
+    stream.peek().await.map(drop).map_err(|error| link.broken(&error))
 }
 
 fn garbled(link: &Link, error: proto::Error) -> Failure {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 /// The most of a body that is kept for another attempt.
 const MAX_KEPT: usize = 64 << 10;
@@ -48,23 +48,23 @@ impl SharedBody {
     }
 
     pub fn frames(&self) -> u64 {
-        self.lock().frames
+        self.0.lock().frames
     }
 
     pub fn is_whole(&self) -> bool {
-        self.lock().is_whole
+        self.0.lock().is_whole
     }
 
     /// Keeps the body's beginning from now on, and says whether that is sure to be all of it.
     pub fn keep(&self) -> bool {
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         let kept = state.kept.get_or_insert_default().len() as u64;
         state.body.size_hint().exact().is_some_and(|left| kept + left <= MAX_KEPT as u64)
     }
 
     /// Takes the body from the last attempt, which fails if it has not finished, for a new one.
     pub fn rewind(&self) -> Upload {
-        let mut state = self.lock();
+        let mut state = self.0.lock();
         state.attempt += 1;
         state.reader.take().into_iter().for_each(Waker::wake);
         Upload {
@@ -74,10 +74,6 @@ impl SharedBody {
             replay: state.kept.clone().unwrap_or_default().into(),
             go_ahead: None,
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock()
     }
 }
 
@@ -116,7 +112,7 @@ impl Body for Upload {
             this.go_ahead = None;
         }
         let Some(body) = &this.body else { return Poll::Ready(None) };
-        let mut state = body.lock();
+        let mut state = body.0.lock();
         if state.attempt != this.attempt {
             return Poll::Ready(Some(Err("the body has gone to another connection".into())));
         }
@@ -128,13 +124,13 @@ impl Body for Upload {
 
     fn is_end_stream(&self) -> bool {
         self.body.as_ref().is_none_or(|body| {
-            let state = body.lock();
+            let state = body.0.lock();
             self.replay.is_empty() && state.attempt == self.attempt && state.body.is_end_stream()
         })
     }
 
     fn size_hint(&self) -> SizeHint {
-        let left = self.body.as_ref().map_or(Some(0), |it| it.lock().body.size_hint().exact());
+        let left = self.body.as_ref().map_or(Some(0), |it| it.0.lock().body.size_hint().exact());
         left.map(|left| SizeHint::with_exact(left + self.replay.len() as u64)).unwrap_or_default()
     }
 }

@@ -18,7 +18,7 @@ use crate::target::Target;
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How many origins one client's connection can stay logged in to.
 const MAX_PRIVATE: usize = 16;
-/// A connection that has been idle for less is taken without a question to the kernel.
+/// A connection that has been idle for less is taken without checking that its address is still ours.
 const JUST_USED: Duration = Duration::from_millis(10);
 
 /// Connections with the same key are interchangeable.
@@ -53,11 +53,7 @@ pub struct Connection {
 }
 
 /// Where idle connections wait. They are closed with it.
-#[derive(Clone)]
-pub struct IdlePool(Arc<Mutex<Idle>>);
-
-/// The way back to an [`IdlePool`], which does not keep the pool alive.
-pub(super) struct WeakPool(Weak<Mutex<Idle>>);
+pub struct IdlePool(Mutex<Idle>);
 
 struct Idle {
     connections: HashMap<PoolKey, Vec<(Instant, Connection)>>,
@@ -67,16 +63,12 @@ struct Idle {
 
 impl IdlePool {
     /// For the connections that serve one client alone.
-    pub fn private() -> Self {
+    pub fn private() -> Arc<Self> {
         Self::new(MAX_PRIVATE)
     }
 
-    pub(super) fn new(room: usize) -> Self {
-        Self(Arc::new(Mutex::new(Idle { connections: HashMap::default(), room, is_swept: false })))
-    }
-
-    pub(super) fn downgrade(&self) -> WeakPool {
-        WeakPool(Arc::downgrade(&self.0))
+    pub(super) fn new(room: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Idle { connections: HashMap::default(), room, is_swept: false })))
     }
 
     pub(super) fn take(&self, key: &PoolKey) -> Option<Connection> {
@@ -89,18 +81,15 @@ impl IdlePool {
             }
         }
     }
-}
 
-impl WeakPool {
-    /// Keeps `connection`, if the pool is still there and has room.
-    pub fn put(self, key: PoolKey, connection: Connection) {
-        let Some(shared) = self.0.upgrade() else { return };
-        let mut idle = shared.lock();
+    /// Keeps `connection`, if there is room.
+    pub(super) fn put(self: &Arc<Self>, key: PoolKey, connection: Connection) {
+        let mut idle = self.0.lock();
         let Some(room) = idle.room.checked_sub(1) else { return };
         idle.room = room;
         idle.connections.entry(key).or_default().push((Instant::now(), connection));
         if !std::mem::replace(&mut idle.is_swept, true) {
-            tokio::spawn(sweep(self.0));
+            tokio::spawn(sweep(Arc::downgrade(self)));
         }
     }
 }
@@ -115,11 +104,11 @@ impl Idle {
 }
 
 /// Runs only while there are idle connections, so that an idle daemon does not wake.
-async fn sweep(idle: Weak<Mutex<Idle>>) {
+async fn sweep(pool: Weak<IdlePool>) {
     loop {
         sleep(IDLE_TIMEOUT).await;
-        let Some(shared) = idle.upgrade() else { return };
-        let Idle { connections, room, is_swept } = &mut *shared.lock();
+        let Some(pool) = pool.upgrade() else { return };
+        let Idle { connections, room, is_swept } = &mut *pool.0.lock();
         connections.retain(|_, kept| {
             *room += kept.extract_if(.., |(since, _)| since.elapsed() >= IDLE_TIMEOUT).count();
             !kept.is_empty()

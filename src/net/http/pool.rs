@@ -5,6 +5,7 @@
 //! by NTLM or Negotiate, the connections that it uses serve it alone and end with it.
 
 use std::pin::pin;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::Response;
@@ -13,7 +14,7 @@ use tokio::time::timeout;
 
 use super::body::Upload;
 use super::client;
-use super::idle::{Connection, IDLE_TIMEOUT, IdlePool, PoolKey, WeakPool};
+use super::idle::{Connection, IDLE_TIMEOUT, IdlePool, PoolKey};
 use super::request::Request;
 use crate::config::Config;
 use crate::failure::{Failure, Hop, Phase};
@@ -23,7 +24,7 @@ use crate::net::tls;
 pub struct Pool {
     max_head: usize,
     response_timeout: Duration,
-    shared: IdlePool,
+    shared: Arc<IdlePool>,
 }
 
 /// The head of a response, and the connection on which its body is arriving.
@@ -37,7 +38,7 @@ pub struct Lease {
     pub hop: Hop,
     pub connection: Connection,
     key: PoolKey,
-    home: WeakPool,
+    home: Weak<IdlePool>,
     is_private: bool,
 }
 
@@ -57,17 +58,17 @@ impl Pool {
         }
     }
 
-    /// Sends `request`, as `message` words it, on an idle connection or else on one from `open`.
+    /// Sends `request` to its origin, on an idle connection or else on one from `open`.
     pub async fn send<F: Future<Output = Result<Stream, Failure>>>(
         &self,
         key: PoolKey,
         hop: &Hop,
         request: &Request,
-        message: impl Fn() -> http::Request<Upload>,
+
         open: impl FnOnce() -> F,
     ) -> Result<LeasedResponse, Failure> {
         if let Some(mut lease) = self.take(&key, hop, request) {
-            match self.exchange(&mut lease, message(), request).await {
+            match self.exchange(&mut lease, request.for_origin(), request).await {
                 Ok(response) => return Ok(LeasedResponse { response, lease }),
                 Err(error) if error.is_stale(request.is_repeatable()) => {}
                 Err(error) => return Err(error.failure),
@@ -75,7 +76,7 @@ impl Pool {
         }
         let mut lease =
             Box::pin(async { self.adopt(open().await?, key, hop, request).await }).await?;
-        let response = self.exchange(&mut lease, message(), request).await;
+        let response = self.exchange(&mut lease, request.for_origin(), request).await;
         Ok(LeasedResponse { response: response.map_err(|error| error.failure)?, lease })
     }
 
@@ -134,7 +135,7 @@ impl Pool {
     }
 
     fn lease(&self, key: PoolKey, hop: &Hop, connection: Connection, request: &Request) -> Lease {
-        let home = request.private.as_ref().unwrap_or(&self.shared).downgrade();
+        let home = Arc::downgrade(request.private.as_ref().unwrap_or(&self.shared));
         Lease { hop: hop.clone(), key, connection, home, is_private: request.private.is_some() }
     }
 }
@@ -172,6 +173,8 @@ impl Lease {
 
     fn keep(mut self) {
         self.connection.is_owned = self.is_private;
-        self.home.put(self.key, self.connection);
+        if let Some(home) = self.home.upgrade() {
+            home.put(self.key, self.connection);
+        }
     }
 }

@@ -9,7 +9,7 @@ use http::header::{
 };
 use http::request::Parts;
 use http::uri::PathAndQuery;
-use http::{HeaderValue, Method, Uri};
+use http::{HeaderValue, Uri};
 use hyper::body::{Body, Incoming};
 use tokio::sync::Notify;
 
@@ -28,10 +28,10 @@ pub struct Request {
     /// Whether firsthop made it itself, and so may quote its response.
     pub is_own: bool,
     /// With an absolute URI, and no hop-by-hop fields.
-    head: Parts,
+    pub head: Parts,
     body: Option<SharedBody>,
     /// Where its client's connections are kept, if they must serve nobody else.
-    pub(super) private: Option<IdlePool>,
+    pub(super) private: Option<Arc<IdlePool>>,
 }
 
 impl Request {
@@ -42,7 +42,7 @@ impl Request {
         is_secure: bool,
         head: Parts,
         body: Incoming,
-        private: &OnceLock<IdlePool>,
+        private: &OnceLock<Arc<IdlePool>>,
     ) -> Self {
         if head.headers.get_all(AUTHORIZATION).iter().any(logs_in_connection) {
             private.get_or_init(IdlePool::private);
@@ -56,10 +56,6 @@ impl Request {
         Self { target, is_secure, is_own: true, head, body: None, private: None }
     }
 
-    pub fn uri(&self) -> &Uri {
-        &self.head.uri
-    }
-
     /// How many pieces of the body have been sent.
     pub fn progress(&self) -> u64 {
         self.body.as_ref().map_or(0, SharedBody::frames)
@@ -68,10 +64,6 @@ impl Request {
     /// Whether it may be sent again after a next hop may have seen it (RFC 9110, 9.2.2).
     pub fn is_repeatable(&self) -> bool {
         self.head.method.is_idempotent() && self.body.as_ref().is_none_or(SharedBody::is_whole)
-    }
-
-    pub fn method(&self) -> &Method {
-        &self.head.method
     }
 
     pub fn has_body(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{Method, Uri};
+use http::request::Parts;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -15,30 +15,21 @@ const MAX_LINES: usize = 64;
 pub struct ChallengedUploads(Mutex<Vec<(String, Instant)>>);
 
 impl ChallengedUploads {
-    pub fn has(&self, method: &Method, uri: &Uri) -> bool {
-        let mut lines = self.0.lock();
-        lines.retain(|(_, since)| since.elapsed() < MEMORY);
-        !lines.is_empty() && {
-            let wanted = line(method, uri);
-            lines.iter().any(|(known, _)| *known == wanted)
-        }
+    pub fn has(&self, head: &Parts) -> bool {
+        let (wanted, lines) = (line(head), self.0.lock());
+        lines.iter().any(|(known, since)| *known == wanted && since.elapsed() < MEMORY)
     }
 
-    pub fn insert(&self, method: &Method, uri: &Uri) {
-        self.remove(method, uri);
-        let mut lines = self.0.lock();
-        if lines.len() == MAX_LINES {
+    pub fn set(&self, head: &Parts, is_challenged: bool) {
+        let (line, mut lines) = (line(head), self.0.lock());
+        lines.retain(|(known, _)| *known != line);
+        lines.extend(is_challenged.then(|| (line, Instant::now())));
+        if lines.len() > MAX_LINES {
             lines.remove(0);
         }
-        lines.push((line(method, uri), Instant::now()));
-    }
-
-    pub fn remove(&self, method: &Method, uri: &Uri) {
-        let unwanted = line(method, uri);
-        self.0.lock().retain(|(known, _)| *known != unwanted);
     }
 }
 
-fn line(method: &Method, uri: &Uri) -> String {
-    format!("{method} {uri}")
+fn line(head: &Parts) -> String {
+    format!("{} {}", head.method, head.uri)
 }

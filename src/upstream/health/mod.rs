@@ -8,4 +8,4 @@ mod probe;
 mod state;
 
 pub use self::monitor::Monitor;
-pub use self::state::ProbeTarget;
+pub use self::state::{Event, ProbeTarget};

@@ -32,9 +32,8 @@ pub struct Monitor {
     /// The client of the configuration in force, which sends the probes.
     pub client: ArcSwap<ProxyClient>,
     health: Mutex<Health>,
-    /// Copies of what `health` says, so that a request to a sound upstream takes no lock.
+    /// Whether `health` is [`State::Up`], so that a request to a sound upstream takes no lock.
     is_sound: AtomicBool,
-    is_down: AtomicBool,
     /// When the last probe for a request ended, and what came of it. Held while one runs.
     last_probe: tokio::sync::Mutex<Option<(Instant, Probed)>>,
 }
@@ -52,18 +51,18 @@ impl Monitor {
             client: client.into(),
             health: Mutex::default(),
             is_sound: true.into(),
-            is_down: false.into(),
+
             last_probe: None.into(),
         }
     }
 
     pub fn is_down(&self) -> bool {
-        self.is_down.load(Relaxed)
+        !self.is_sound.load(Relaxed) && self.health.lock().is_down()
     }
 
     /// Why the upstream was last marked down.
     pub fn last_fault(&self) -> Option<Failure> {
-        self.health.lock().fault().cloned()
+        self.health.lock().fault.clone()
     }
 
     pub fn is_to_blame(&self, failure: &Failure) -> bool {
@@ -76,10 +75,6 @@ impl Monitor {
         }
     }
 
-    pub fn passed_over(self: &Arc<Self>, asked: ProbeTarget) {
-        self.on(Event::PassedOver(asked));
-    }
-
     /// Finds out what is behind a failure that names this upstream, so that
     /// [`is_to_blame`](Self::is_to_blame) can tell.
     pub async fn failed(self: &Arc<Self>, failure: &Failure, asked: &ProbeTarget) {
@@ -90,7 +85,7 @@ impl Monitor {
 
     /// Fails unless an upstream that is down for its silence answers a probe promptly.
     pub async fn recheck(self: &Arc<Self>) -> Result<(), Failure> {
-        let Some(mut fault) = self.silence() else { return Ok(()) };
+        let Some(mut fault) = self.health.lock().silence() else { return Ok(()) };
         let probe = self.probe(Instant::now(), LAST_RESORT_TIMEOUT);
         if timeout(LAST_RESORT_TIMEOUT, probe).await == Ok(Probed::Answered) {
             self.served();
@@ -125,11 +120,10 @@ impl Monitor {
                         is_checked = true;
                         self.suspect(&late, &asked, Instant::now() - CHECK_EVERY).await;
                     }
-                    if is_checked && !is_last_resort && self.health.lock().state() == State::Stalled
-                    {
+                    if is_checked && !is_last_resort && self.health.lock().state == State::Stalled {
                         return late;
                     }
-                    if let Some(mut fault) = self.silence() {
+                    if let Some(mut fault) = self.health.lock().silence() {
                         (fault.phase, fault.cause) = (Phase::Answer, Cause::Timeout);
                         return fault;
                     }
@@ -141,13 +135,13 @@ impl Monitor {
         .await
     }
 
-    fn on(self: &Arc<Self>, event: Event<'_>) -> Action {
+    pub fn on(self: &Arc<Self>, event: Event<'_>) -> Action {
         let mut health = self.health.lock();
         let action = health.on(event, Instant::now());
-        self.is_sound.store(health.state() == State::Up, Relaxed);
-        self.is_down.store(health.is_down(), Relaxed);
+        self.is_sound.store(health.state == State::Up, Relaxed);
+
         let upstream = || self.client.load().link.url.to_string();
-        match (&action, health.fault()) {
+        match (&action, &health.fault) {
             (&Action::WentDown(outage), Some(cause)) => {
                 tracing::warn!(upstream = %upstream(), %cause, "upstream is down");
                 tokio::spawn(watch(Arc::downgrade(self), outage));
@@ -156,10 +150,6 @@ impl Monitor {
             _ => {}
         }
         action
-    }
-
-    fn silence(&self) -> Option<Failure> {
-        self.health.lock().silence().cloned()
     }
 
     /// Judges a failure that may be the target's, by a probe that ended after `since`.

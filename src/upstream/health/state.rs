@@ -17,9 +17,9 @@ const STALLED_HOSTS: usize = 3;
 
 #[derive(Default)]
 pub struct Health {
-    state: State,
+    pub state: State,
     /// Why the upstream was last marked down.
-    fault: Option<Failure>,
+    pub fault: Option<Failure>,
     /// Counts the outages, so that each has a prober of its own.
     outage: u64,
     /// The first hosts that timed out since the last success.
@@ -125,22 +125,14 @@ impl Health {
         }
     }
 
-    pub fn state(&self) -> State {
-        self.state
-    }
-
     pub fn is_down(&self) -> bool {
         matches!(self.state, State::Down | State::Stalled)
     }
 
-    pub fn fault(&self) -> Option<&Failure> {
-        self.fault.as_ref()
-    }
-
     /// The fault, if the upstream is down in a way that makes a request and a probe wait.
-    pub fn silence(&self) -> Option<&Failure> {
+    pub fn silence(&self) -> Option<Failure> {
         let is_slow = |it: &&Failure| matches!(it.cause, Cause::Timeout | Cause::HostUnreachable);
-        self.fault().filter(|it| self.state == State::Down && is_slow(it))
+        self.fault.as_ref().filter(|it| self.state == State::Down && is_slow(it)).cloned()
     }
 
     /// Whether `failure`, which names this upstream, is its own, and not its verdict on one target.

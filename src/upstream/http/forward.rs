@@ -50,9 +50,10 @@ pub async fn send(
     let challenged = auth.challenged_uploads();
     let is_single_use = auth.may_log_in() && !request.keep_body();
     let idle = pool.take(pool_key, &link.hop, request);
+    // Only the connection that a client has logged in to an origin on will do for that client.
     let is_owned = idle.as_ref().is_some_and(|idle| idle.connection.is_owned);
     let mut stage = match is_single_use && !is_owned {
-        true if challenged.has(request.method(), request.uri()) => Stage::Copying,
+        true if challenged.has(&request.head) => Stage::Copying,
         true => Stage::Probing,
         false => Stage::Plain,
     };
@@ -76,7 +77,7 @@ pub async fn send(
             Stage::Unchallenged => None,
             _ => handshake.next(&leg(request, &lease)).await?,
         };
-        // Only now is it known that credentials are not what is missing.
+        // This comes after `next`, so that missing credentials are reported in preference.
         if !is_whole {
             handshake.abandon();
             let detail = "asked for a login once the request's body had gone; send it again";
@@ -99,7 +100,7 @@ pub async fn send(
         match pool.exchange(&mut lease, message, request).await {
             Ok(response) if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
                 if stage == Stage::Copying {
-                    challenged.insert(request.method(), request.uri());
+                    challenged.set(&request.head, true);
                 }
                 kept = Box::pin(meet(link, lease, response, request, &mut handshake)).await?;
                 is_whole = request.withdraw_body();
@@ -112,7 +113,7 @@ pub async fn send(
                     return Ok(LeasedResponse { response, lease });
                 }
                 if stage == Stage::Copying {
-                    challenged.remove(request.method(), request.uri());
+                    challenged.set(&request.head, false);
                     stage = Stage::Plain;
                 } else {
                     stage = Stage::Unchallenged;
@@ -160,8 +161,8 @@ async fn meet(
 
 fn leg<'a>(request: &'a Request, lease: &'a Lease) -> Leg<'a> {
     Leg {
-        method: request.method().as_str(),
-        uri: request.uri(),
+        method: request.head.method.as_str(),
+        uri: &request.head.uri,
         certificate: lease.connection.certificate.as_deref(),
         logged_in: lease.connection.logged_in,
     }
