@@ -47,7 +47,7 @@ upgraded() {
     echo "  systemctl kill --kill-who=main --signal=USR2 firsthop" >&2
 }
 
-# A failure stops the removal, which would leave services with a dead port.
+# It fails while anything still points at firsthop. That stops the removal, which would leave a dead port.
 removing() {
     firsthop setup --undo --restart --move-edited
     if has_systemd; then

@@ -34,6 +34,7 @@ pub struct View {
     pub discovery: Weak<Discovery>,
     /// When it was, and why it failed.
     pub last_reload: Option<(Instant, Option<String>)>,
+    pub reloads: u64,
 }
 
 impl Instance {

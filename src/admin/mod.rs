@@ -7,7 +7,9 @@ mod instance;
 mod metrics;
 pub mod probe;
 pub mod status;
+mod unread;
 
 pub use self::endpoint::serve;
 pub use self::instance::Instance;
 pub use self::status::Status;
+pub use self::unread::unread_files;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::instance::Instance;
-use crate::config::{Listen, Traffic};
+use crate::config::{Listen, Stamps, Traffic};
 use crate::discover::SourceStatus;
 use crate::gateway::{Gateway, Next};
 use crate::inbound::Mode;
@@ -27,6 +27,11 @@ pub struct Status {
     /// Why it is not ready.
     pub reason: Option<String>,
     pub last_reload: Option<ReloadStatus>,
+    /// How many it has attempted.
+    #[serde(default)]
+    pub reloads: u64,
+    /// The versions of the files that it goes by.
+    pub files: Option<Stamps>,
     pub open_connections: usize,
     pub connection_limit: usize,
     pub listeners: Vec<ListenerStatus>,
@@ -99,6 +104,8 @@ impl Status {
             reason,
             last_reload: (view.last_reload)
                 .map(|(at, error)| ReloadStatus { seconds_ago: at.elapsed().as_secs(), error }),
+            reloads: view.reloads,
+            files: Some(gateway.config.stamps.clone()),
             open_connections: instance.inbound.capacity.open(),
             connection_limit: instance.inbound.capacity.limit(&gateway.config.limits),
             listeners: view.listeners.into_iter().map(Into::into).collect(),

@@ -1,13 +1,15 @@
 //! `firsthop setup`.
 
+use std::cell::RefCell;
 use std::process::ExitCode;
 
 use clap::Args as _;
+use serde::Serialize;
 
-use crate::command::{Error, Sources, block_on, print, warn};
+use crate::command::{Error, Sources, block_on, json_line, print, warn};
 use crate::config::{self, Environment, Flags};
 use crate::setup::record::Redirection;
-use crate::setup::{self, Message, Output, SetupRequest, Trial, UndoRequest};
+use crate::setup::{self, Message, Output, SetupRequest, Summary, Trial, UndoRequest};
 use crate::target::{Target, UrlParts};
 
 /// Put this node's k3s, RKE2, containerd, Docker and kubelet behind firsthop
@@ -20,10 +22,20 @@ pub struct Setup {
     /// Show what would change, as a diff, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Print only a JSON object: whether anything changed, what needs a restart, and the warnings
+    #[arg(long)]
+    json: bool,
+    /// Make these flags the whole of setup's settings, and drop those of earlier runs
+    #[arg(long)]
+    replace: bool,
     /// Restore every file, except those that have been edited since
     #[arg(long, conflicts_with_all = ["pods", "shells", "probe", "password_file"])]
     #[arg(conflicts_with_all = ["transparent_ports", "transparent_interfaces"])]
+    #[arg(conflicts_with_all = ["replace", "next_password_file"])]
     undo: bool,
+    /// With --undo, stop firsthop even if something still points at it
+    #[arg(long, requires = "undo")]
+    force: bool,
     /// Rename edited files of variables to FILE.saved, as the package does when it is removed
     #[arg(long, hide = true, requires = "undo", conflicts_with = "dry_run")]
     move_edited: bool,
@@ -39,6 +51,9 @@ pub struct Setup {
     /// Read the upstream's password from FILE, which may be /dev/stdin
     #[arg(long, value_name = "FILE")]
     password_file: Option<String>,
+    /// Stage the password in FILE, to be tried once the upstream rejects the present one
+    #[arg(long, value_name = "FILE")]
+    next_password_file: Option<String>,
     /// What a request has to reach before any service is touched [default: example.com:443]
     #[arg(long, value_name = "TARGET", value_parser = target)]
     probe: Option<Target>,
@@ -55,28 +70,58 @@ pub struct Setup {
     transparent_interfaces: Vec<String>,
 }
 
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    warnings: Vec<String>,
+}
+
 impl Setup {
     pub fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
+        let summary = &mut Summary::default();
+        if !self.json {
+            return self.carry_out(sources, Output(&show), summary).map(|()| ExitCode::SUCCESS);
+        }
+        let warnings = RefCell::new(Vec::new());
+        let collect = |message| {
+            if let Message::Warning(text) = message {
+                warnings.borrow_mut().push(text);
+            }
+        };
+        // A caller that parses the output needs it after a failure too.
+        let outcome = self.carry_out(sources, Output(&collect), summary);
+        let printed = print(&json_line(&Report { summary, warnings: warnings.take() })?);
+        outcome.and(printed)
+    }
+
+    fn carry_out(
+        self,
+        sources: &Sources,
+        output: Output<'_>,
+        summary: &mut Summary,
+    ) -> Result<(), Error> {
         refuse_variables(&sources.environment)?;
-        let Self { dry_run, restart, pods, shells, move_edited, .. } = self;
-        let output = Output(&show);
+        let Self { dry_run, restart, replace, force, pods, shells, .. } = self;
         if self.undo {
             refuse_settings(&sources.flags)?;
-            setup::undo(&UndoRequest { dry_run, restart, move_edited }, sources, output)?;
-        } else {
-            let (ports, interfaces) = (self.transparent_ports, self.transparent_interfaces);
-            let request = SetupRequest {
-                dry_run,
-                restart,
-                pods,
-                shells,
-                redirection: Redirection { ports, interfaces },
-                password_file: self.password_file,
-                trial: Trial::of(self.probe).filter(|_| !self.no_probe),
-            };
-            block_on(setup::run(&request, sources, output))?;
+            let request = UndoRequest { dry_run, restart, force, is_removal: self.move_edited };
+            return setup::undo(&request, sources, output, summary);
         }
-        Ok(ExitCode::SUCCESS)
+        let (ports, interfaces) = (self.transparent_ports, self.transparent_interfaces);
+        let request = SetupRequest {
+            dry_run,
+            restart,
+            replace,
+            pods,
+            shells,
+            redirection: Redirection { ports, interfaces },
+            password_file: self.password_file,
+            next_password_file: self.next_password_file,
+            trial: Trial::of(self.probe).filter(|_| !self.no_probe),
+        };
+        block_on(setup::run(&request, sources, output, summary))
     }
 }
 

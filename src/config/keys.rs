@@ -78,6 +78,9 @@ keys! {
     "upstream.password";
     "upstream.password_file";
     "upstream.password_credential";
+    "upstream.next_password";
+    "upstream.next_password_file";
+    "upstream.next_password_credential";
     "upstream.auth" [Public];
     "upstream.nt_hash";
     "upstream.keytab";

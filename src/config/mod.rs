@@ -16,6 +16,7 @@ mod reader;
 mod rules;
 mod schema;
 mod secret;
+mod stamps;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -24,7 +25,7 @@ mod upstream;
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -39,14 +40,15 @@ pub use self::keys::{Flags, Limits, Timeouts};
 pub use self::listen::{Admin, Listen, ListenerTls, Login, User};
 pub use self::pac::{Pac, PacSource};
 use self::reader::Reader;
-pub use self::reader::{CREDENTIAL_STORE, Identity, Needs};
+pub use self::reader::{CREDENTIAL_COPIES, CREDENTIAL_STORE, Identity, Needs};
 pub use self::secret::Secret;
+pub use self::stamps::Stamps;
 pub use self::tree::under;
 use self::tree::{Table, Value};
 pub use self::units::DEFAULT_LISTEN;
 use self::units::{each_shown, shown};
 pub use self::upstream::{Auth, Credentials, ProxyScheme, ProxyUrl, Traffic, Upstream};
-use crate::route::Rule;
+use crate::route::{Origin, Rule};
 use crate::text;
 
 /// Serializes as `check` prints it, with secrets hidden.
@@ -54,6 +56,9 @@ use crate::text;
 pub struct Config {
     /// The configuration files that were read, in order.
     pub files: Vec<PathBuf>,
+    /// The versions of those files, and of the lists and roots that they name.
+    #[serde(skip)]
+    pub stamps: Stamps,
     /// Where the node's files are: `/` unless `--root` moved it.
     pub root: PathBuf,
     pub listen: Vec<Listen>,
@@ -130,6 +135,16 @@ impl Config {
 
     /// Flags over the files over the environment over the defaults.
     pub fn load(flags: &Flags, environment: &Environment, needs: Needs) -> Result<Self, Error> {
+        Self::load_without(None, flags, environment, needs)
+    }
+
+    /// The configuration as it would be if the file `left_out` were not there.
+    pub fn load_without(
+        left_out: Option<&str>,
+        flags: &Flags,
+        environment: &Environment,
+        needs: Needs,
+    ) -> Result<Self, Error> {
         let path = |flag: &Option<PathBuf>, variable: &str| {
             flag.clone().or_else(|| environment.get(variable).map(PathBuf::from))
         };
@@ -137,7 +152,11 @@ impl Config {
         if !root.is_dir() {
             return Err(Error::new(format_args!("--root: {} is not a directory", root.display())));
         }
-        let files = files::find(path(&flags.config, "FIRSTHOP_CONFIG"), &root, environment)?;
+        let mut files = files::find(path(&flags.config, "FIRSTHOP_CONFIG"), &root, environment)?;
+        files.retain(|path| left_out.is_none_or(|left_out| *path != under(&root, left_out)));
+        // A file that changes from here on has to count as unread.
+        let mut stamps = Stamps::default();
+        stamps.add(files.iter().map(PathBuf::as_path));
 
         let own = environment.own()?;
         let mut table = own.table;
@@ -152,9 +171,19 @@ impl Config {
 
         let reader = Reader { root, environment, needs, warnings: RefCell::new(own.warnings) };
         let mut config = table.read(|table| Self::read(&reader, table, flags, &own.upstream))?;
-        config.files = files;
+        stamps.add(config.named_files());
+        (config.files, config.stamps) = (files, stamps);
         config.warnings.extend(reader.warnings.into_inner());
         Ok(config)
+    }
+
+    /// The files that the settings name, and that only a reload reads again.
+    fn named_files(&self) -> impl Iterator<Item = &Path> {
+        let lists = self.rules.iter().filter_map(|rule| match &rule.origin {
+            Origin::File(path, _) => Some(&**path),
+            _ => None,
+        });
+        lists.chain(self.upstreams.iter().filter_map(|upstream| upstream.ca_file.as_deref()))
     }
 
     /// `shared` has the keys for every upstream that does not set them itself.
@@ -192,6 +221,7 @@ impl Config {
         let logins = table.items("client").into_iter().map(|entry| listen::login(reader, entry));
         Ok(Self {
             files: Vec::new(),
+            stamps: Stamps::default(),
             root: reader.root.clone(),
             is_listen_default: listen.is_none(),
             listen: listen.unwrap_or_else(|| vec![default]),

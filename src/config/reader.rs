@@ -13,8 +13,10 @@ use super::error::Error;
 use super::secret::Secret;
 use super::tree::{Table, Value, under};
 
-/// Where root keeps credentials, and where systemd keeps those of the running unit.
+/// Where root keeps credentials.
 pub const CREDENTIAL_STORE: &str = "/etc/credstore";
+/// Where the service finds its copies of them: those made for a reload, and else systemd's own.
+pub const CREDENTIAL_COPIES: [&str; 2] = ["/run/firsthop-credentials", UNIT_CREDENTIALS];
 const UNIT_CREDENTIALS: &str = "/run/credentials/firsthop.service";
 
 /// How much of what the configuration names has to be there.
@@ -42,17 +44,25 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     /// Reads `password`, `password_file` or `password_credential`.
     pub fn password(&self, table: &mut Table) -> Result<Option<Secret>, Error> {
-        let keys = ["password", "password_file", "password_credential"];
+        self.secret(table, ["password", "password_file", "password_credential"])
+    }
+
+    pub fn next_password(&self, table: &mut Table) -> Result<Option<Secret>, Error> {
+        self.secret(table, ["next_password", "next_password_file", "next_password_credential"])
+    }
+
+    /// `keys` give a secret itself, its file, and its credential.
+    fn secret(&self, table: &mut Table, keys: [&'static str; 3]) -> Result<Option<Secret>, Error> {
         let mut given = keys.map(|key| Some((key, table.take(key)?))).into_iter().flatten();
         let Some((key, value)) = given.next() else { return Ok(None) };
         if let Some((other, value)) = given.next() {
             return Err(value.place.error(format_args!("give `{key}` or `{other}`, not both")));
         }
         let secret = match key {
-            "password" => {
+            _ if key == keys[0] => {
                 value.parse(key, |text| Ok::<_, Infallible>(Secret::Inline(text.into())))?
             }
-            "password_file" => Secret::File(value.path(key, &self.root)?),
+            _ if key == keys[1] => Secret::File(value.path(key, &self.root)?),
             _ => Secret::File(self.credential(value.text(key)?)),
         };
         if self.needs == Needs::Everything {
@@ -70,6 +80,12 @@ impl Reader<'_> {
 
     /// A command that runs outside the unit has to look for the unit's credential.
     fn credential(&self, name: &str) -> PathBuf {
+        // systemd loads credentials only at a start, so the unit makes new copies for a reload.
+        let runtime = self.environment.get("RUNTIME_DIRECTORY");
+        let reloaded = runtime.map(|it| Path::new(&format!("{it}-credentials")).join(name));
+        if let Some(copy) = reloaded.filter(|copy| copy.exists()) {
+            return copy;
+        }
         if let Some(directory) = self.environment.get("CREDENTIALS_DIRECTORY") {
             return Path::new(directory).join(name);
         }

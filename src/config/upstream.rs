@@ -67,6 +67,8 @@ pub enum Traffic {
 pub struct Credentials {
     pub username: Option<String>,
     pub password: Option<Secret>,
+    /// It is tried once `password` is rejected.
+    pub next_password: Option<Secret>,
     pub auth: Auth,
     pub nt_hash: Option<Secret>,
     pub keytab: Option<PathBuf>,
@@ -241,15 +243,23 @@ pub fn credentials(
         true => Ok(Secret::Inline(text.into())),
         false => Err("an NT hash is 32 hexadecimal digits"),
     };
-    Ok(Credentials {
+    let credentials = Credentials {
         username: table.get("username", text)?.or(in_url.username),
         password: reader.password(table)?.or(in_url.password),
+        next_password: reader.next_password(table)?,
         auth: table.get("auth", units::choice(&schemes))?.unwrap_or_default(),
         nt_hash: table.get("nt_hash", hash)?,
         keytab: reader.file(table, "keytab")?,
         principal: table.get("principal", text)?,
         spn: table.get("spn", text)?,
-    })
+    };
+    match &credentials {
+        Credentials { next_password: Some(_), password: None, .. }
+        | Credentials { next_password: Some(_), nt_hash: Some(_), .. } => {
+            Err(Error::new("a next password needs a present one, and cannot follow `nt_hash`"))
+        }
+        _ => Ok(credentials),
+    }
 }
 
 /// Takes a fingerprint as `openssl x509 -fingerprint -sha256` or `sha256sum` prints it.

@@ -112,7 +112,11 @@ async fn reload(daemon: &mut Daemon, sources: &Sources) {
     let loading = spawn_blocking(move || Config::load(&flags, &environment, Needs::Everything));
     let reloaded = async { daemon.reload(loading.await.map_err(io::Error::from)??).await }.await;
     let failure = reloaded.err().map(|why| why.to_string());
-    daemon.instance.view().last_reload = Some((Instant::now(), failure.clone()));
+    {
+        let mut view = daemon.instance.view();
+        view.last_reload = Some((Instant::now(), failure.clone()));
+        view.reloads += 1;
+    }
     if let Some(why) = failure {
         let why = format!("reload failed, so the old configuration stays: {why}");
         error!("{why}");

@@ -66,6 +66,7 @@ pub async fn examine(
         services.extend(service::examine(program, firsthop, &config));
         services.extend(members.examine(program, firsthop));
     }
+    services.extend(checks::service_restart::examine(&config, firsthop));
     report.section(Topic::Cluster).extend(node.installations.iter().flat_map(cluster::flags));
     report.section(Topic::Daemon).extend(daemon_network::pods(&mut node, firsthop, &learned));
 

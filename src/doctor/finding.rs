@@ -84,6 +84,7 @@ checks! {
     ServiceNoProxySyntax = "service.no-proxy-syntax",
     ServiceBypass = "service.bypass",
     ServiceNoProxy = "service.no-proxy",
+    ServiceRestart = "service.restart",
     ClusterQuotedFlag = "cluster.quoted-flag",
     ClusterServerFlag = "cluster.server-flag",
     ClusterDomain = "cluster.domain",

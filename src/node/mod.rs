@@ -29,6 +29,7 @@ pub mod login;
 pub mod overruled;
 pub mod program;
 pub mod proxy_variables;
+pub mod running;
 
 // The rest of the host, and what setup has added to it.
 pub mod network;

@@ -1,6 +1,6 @@
 //! The manifests from which the kubelet runs kubeadm's control plane.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -38,6 +38,13 @@ pub struct Container {
 struct Assignment {
     name: String,
     value: String,
+}
+
+/// Every manifest of the kubelet's, which passes over hidden files and no others.
+pub fn manifests(files: &mut Files) -> Vec<PathBuf> {
+    let directory = Path::new("/etc/kubernetes/manifests");
+    let names = files.list(directory).into_iter().filter(|name| !name.starts_with('.'));
+    names.map(|name| directory.join(name)).collect()
 }
 
 pub fn containers(files: &mut Files, manifest: &Path) -> Vec<Container> {

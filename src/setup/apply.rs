@@ -1,20 +1,20 @@
 //! Carries a plan out, whole or not at all.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
+use super::daemon::{Update, reload};
 use super::draft::{self, Draft};
 use super::machine::Machine;
 use super::manager::{self, RunningManager};
-use super::output::Output;
+use super::output::{Output, Summary};
 use super::record::Stage;
 use super::request::SetupRequest;
 use super::tree::Transaction;
 use super::trial::Passed;
-use super::{diff, firewall, install};
+use super::{diff, firewall};
 use crate::command::{Error, Sources};
-use crate::config::Needs;
+use crate::config::{CREDENTIAL_STORE, Config, Needs};
 use crate::daemon;
 use crate::node::known_services::starts_helm_jobs;
 use crate::node::service::Manager;
@@ -26,8 +26,9 @@ struct Progress<'a> {
     machine: &'a Machine,
     output: Output<'a>,
     files: Transaction<'a>,
-    /// Whether firsthop was running. This is set only once it has been started or stopped.
-    was_running: Option<bool>,
+    was_running: bool,
+    /// What has been done to the daemon.
+    update: Option<Update>,
     restarted: Vec<String>,
 }
 
@@ -36,6 +37,7 @@ pub async fn run(
     request: &SetupRequest,
     sources: &Sources,
     output: Output<'_>,
+    summary: &mut Summary,
 ) -> Result<(), Error> {
     let machine = &Machine::open(sources, request.dry_run, output)?;
     if machine.running.is_none() && !machine.is_offline && !request.dry_run {
@@ -45,46 +47,81 @@ pub async fn run(
         ));
     }
     let mut draft = draft::draw(request, sources, machine, output).await?;
+    let update = match machine.running {
+        Some(running) => {
+            let before = machine.stored_config(Needs::Settings).ok();
+            Update::needed(running, &draft.plan, before.as_ref()).await
+        }
+        None => None,
+    };
+    let has_changes = !draft.plan.changes.is_empty() || update.is_some();
     if request.dry_run {
-        if draft.plan.changes.is_empty() {
+        let mut waiting = waiting(machine, &draft);
+        let restarts = request.restart && machine.running.is_some() && !waiting.is_empty();
+        waiting.retain(|_| !restarts);
+        *summary = Summary { changed: has_changes || restarts, restart_needed: waiting };
+        if !has_changes {
             output.say("Nothing to change.");
         }
         draft.plan.changes.iter().for_each(|(_, change)| output.say(diff::unified(change)));
+        update.iter().for_each(|update| {
+            output.say(format_args!("firsthop would be {}.", update.participle()))
+        });
         return Ok(());
     }
 
     let mut signals = Signals::listen(&[Signal::Stop, Signal::Hangup])?;
     let (files, restarted) = (Transaction::new(&machine.tree), Vec::new());
-    let mut progress = Progress { request, machine, output, files, was_running: None, restarted };
+    let was_running = machine.instance("firsthop").is_some();
+    let mut progress =
+        Progress { request, machine, output, files, was_running, update: None, restarted };
     let outcome = tokio::select! {
-        outcome = progress.advance(&mut draft) => outcome,
+        outcome = progress.advance(&mut draft, update) => outcome,
         _ = signals.next() => Err(Error::Failed("interrupted".into())),
     };
     match outcome {
-        Ok(()) => conclude(machine, &draft),
+        Ok(()) => {
+            let changed = has_changes || !progress.restarted.is_empty();
+            *summary = Summary { changed, restart_needed: waiting(machine, &draft) };
+            conclude(machine, &draft, has_changes, &summary.restart_needed);
+        }
         Err(_) => match progress.roll_back() {
             Ok(()) => output.say("Setup failed, and the node is as it was."),
-            Err(why) => output.warn(format_args!("the rollback failed; try `setup --undo`: {why}")),
+            Err(why) => {
+                summary.changed = true;
+                output.warn(format_args!("the rollback failed; try `setup --undo`: {why}"));
+            }
         },
     }
     outcome
 }
 
 impl Progress<'_> {
-    async fn advance(&mut self, draft: &mut Draft<'_>) -> Result<(), Error> {
+    async fn advance(
+        &mut self,
+        draft: &mut Draft<'_>,
+        update: Option<Update>,
+    ) -> Result<(), Error> {
         let Self { request, machine, output, .. } = *self;
         // The record goes first, so that `--undo` can follow a crash.
         let record = draft.plan.record.save(&machine.tree)?;
         if !record.is_void() {
             self.files.apply(&record)?;
         }
+        if let (Some(action), Some(_)) = (draft.network_cleanup, machine.running) {
+            // A reload puts it back.
+            self.update = self.was_running.then_some(Update::Reload);
+            firewall::run_script(action)?;
+        }
         draft.plan.changes_of(Stage::Firsthop).try_for_each(|change| self.files.apply(change))?;
 
         let config = machine.stored_config(Needs::Everything)?;
         daemon::validate(&Arc::new(config.clone()))?;
-        if let Some(trial) = &request.trial {
+        if let Some(trial) =
+            request.trial.as_ref().filter(|_| !self.may_have_crossed(draft, &config))
+        {
             let target = &trial.target;
-            match trial.privately(config).await? {
+            match trial.privately(config.clone()).await? {
                 Passed::Connected => {
                     output.say(format_args!("A request for {target} got through firsthop."));
                 }
@@ -95,7 +132,8 @@ impl Progress<'_> {
             }
         }
         if let Some(running) = machine.running {
-            self.start_firsthop(running, draft).map_err(|why| with_log(why, running))?;
+            let updated = self.update_daemon(running, update, &config).await;
+            updated.map_err(|why| with_log(why, running))?;
             if let Some(trial) = &request.trial {
                 trial.through(draft.address).await.map_err(|why| with_log(why, running))?;
             }
@@ -114,19 +152,33 @@ impl Progress<'_> {
         Ok(())
     }
 
-    fn start_firsthop(&mut self, running: RunningManager, draft: &Draft<'_>) -> io::Result<()> {
-        let was_running = running.instance("firsthop").is_some();
-        let mut changes = draft.plan.changes_of(Stage::Firsthop).peekable();
-        if changes.peek().is_some() || !was_running {
-            self.was_running = Some(was_running);
-            running.reread()?;
-            // While systemd keeps the socket, clients wait there for the new daemon.
-            let keeps_socket = running.0 == Manager::Systemd
-                && changes.all(|change| change.path != Path::new(install::SOCKET_DROP_IN));
-            if !keeps_socket {
-                running.stop_firsthop()?;
+    /// Whether the daemon may have moved on to a staged password. A private one would not know, and
+    /// would fail a login with the old password on every run.
+    fn may_have_crossed(&self, draft: &Draft<'_>, config: &Config) -> bool {
+        let mut changes = draft.plan.changes_of(Stage::Firsthop);
+        self.was_running
+            && config.upstreams.iter().any(|it| it.credentials.next_password.is_some())
+            && !changes.any(|change| change.path.starts_with(CREDENTIAL_STORE))
+    }
+
+    async fn update_daemon(
+        &mut self,
+        running: RunningManager,
+        mut update: Option<Update>,
+        config: &Config,
+    ) -> io::Result<()> {
+        self.update = update.or(self.update);
+        if update == Some(Update::Reload) && !reload(running, config).await? {
+            update = Some(Update::restart(running));
+            self.update = update;
+        }
+        if let Some(update) = update {
+            if update != Update::Reload {
+                update.order(running)?;
             }
-            running.tell(if keeps_socket { "restart" } else { "start" }, "firsthop")?;
+            if self.was_running {
+                self.output.say(format_args!("{} firsthop", update.participle()));
+            }
         }
         firewall::run_script("check")
     }
@@ -134,14 +186,20 @@ impl Progress<'_> {
     fn roll_back(self) -> io::Result<()> {
         let warn = |why| self.output.warn(why);
         let Some(running) = self.machine.running else { return self.files.roll_back() };
-        if self.was_running.is_some() {
-            let stopped = running.stop_firsthop();
-            stopped.and_then(|()| firewall::run_script("remove")).unwrap_or_else(warn);
+        match self.update {
+            None => {}
+            Some(Update::Reload) => firewall::run_script("unload").unwrap_or_else(warn),
+            Some(_) => {
+                let stopped = running.stop_firsthop();
+                stopped.and_then(|()| firewall::run_script("remove")).unwrap_or_else(warn);
+            }
         }
         self.files.roll_back()?;
         running.reread()?;
-        if self.was_running == Some(true) {
-            running.tell("start", "firsthop")?;
+        match self.update.filter(|_| self.was_running) {
+            None => {}
+            Some(Update::Reload) => running.reload_firsthop()?,
+            Some(_) => running.tell("start", "firsthop")?,
         }
         self.restarted.iter().for_each(|name| running.tell("restart", name).unwrap_or_else(warn));
         Ok(())
@@ -165,18 +223,23 @@ fn outdated<'a>(draft: &'a Draft<'_>, running: RunningManager) -> Vec<&'a str> {
     draft.services.iter().map(String::as_str).filter(is_outdated).collect()
 }
 
+/// The services that the user has to restart.
+fn waiting(machine: &Machine, draft: &Draft<'_>) -> Vec<String> {
+    match machine.running {
+        Some(running) => outdated(draft, running).into_iter().map(String::from).collect(),
+        None if draft.plan.changes.is_empty() => Vec::new(),
+        None => ["firsthop".into()].into_iter().chain(draft.services.clone()).collect(),
+    }
+}
+
 /// Says what has changed, and what is left for the user to do.
-fn conclude(machine: &Machine, draft: &Draft<'_>) {
-    let Draft { plan, address, services } = draft;
+fn conclude(machine: &Machine, draft: &Draft<'_>, has_changes: bool, waiting: &[String]) {
+    let Draft { plan, address, services, .. } = draft;
     let output = plan.output;
     plan.changes.iter().for_each(|(_, change)| output.say(diff::summary(change)));
-    let start = if plan.changes.is_empty() { "Nothing to change: this" } else { "This" };
+    let start = if has_changes { "This" } else { "Nothing to change: this" };
     output.say(format_args!("{start} node is behind firsthop at http://{address}."));
-    let waiting = match machine.running {
-        Some(running) => outdated(draft, running),
-        None if plan.changes.is_empty() => Vec::new(),
-        None => ["firsthop"].into_iter().chain(services.iter().map(String::as_str)).collect(),
-    };
+    let waiting: Vec<_> = waiting.iter().map(String::as_str).collect();
     if !waiting.is_empty() {
         let command = manager::command(machine.manager, "restart", &waiting);
         let names = waiting.join(", ");

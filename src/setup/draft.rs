@@ -8,14 +8,14 @@ use super::machine::Machine;
 use super::no_proxy::NoProxyBuilder;
 use super::output::{Output, usage};
 use super::plan::Plan;
-use super::record::{Choices, Redirection, SetupRecord};
+use super::record::{Choices, Redirection, SetupRecord, Stage};
 use super::request::SetupRequest;
 use super::services::ServiceSettings;
-use super::settings::ConfigDropIn;
+use super::settings::{self, ConfigDropIn};
 use super::upstreams::{self, Candidates};
 use super::{firewall, install, listeners, pac, shells, warnings};
 use crate::command::{Error, Sources};
-use crate::config::{self, Config, Environment, Flags, Needs};
+use crate::config::{self, CREDENTIAL_STORE, Config, Environment, Flags, Needs};
 use crate::node::files::Files;
 use crate::node::known_services::{self, starts_helm_jobs};
 use crate::node::paths::SERVICE_VARIABLES;
@@ -31,6 +31,8 @@ pub struct Draft<'a> {
     pub address: SocketAddr,
     /// The services in use, in the order in which to restart them.
     pub services: Vec<String>,
+    /// The action by which the present network script takes back what is no longer chosen.
+    pub network_cleanup: Option<&'static str>,
 }
 
 pub async fn draw<'a>(
@@ -40,8 +42,21 @@ pub async fn draw<'a>(
     output: Output<'a>,
 ) -> Result<Draft<'a>, Error> {
     let flags = &Flags { root: Some(machine.root.clone()), ..sources.flags.clone() };
-    let account = &account(request, sources, output)?;
-    let mut config = Config::load(flags, &account.iter().cloned().collect(), Needs::Settings)?;
+    let left_out = request.replace.then_some(settings::PATH);
+    let load = &|flags: &Flags, environment: &Environment| {
+        Config::load_without(left_out, flags, environment, Needs::Settings)
+    };
+    let stored =
+        load(&Flags { root: flags.root.clone(), ..Flags::default() }, &Environment::default());
+    let stored = &stored?.upstreams;
+    let mut account = account(sources, output)?;
+    // The password is set later. Said here too, it has an upstream without a user refused.
+    if stored.is_empty() || !flags.upstream.is_empty() {
+        let variable = |file| ("FIRSTHOP_UPSTREAM_PASSWORD_FILE".into(), file);
+        account.extend(request.password_file.clone().map(variable));
+    }
+    let account = &account;
+    let mut config = load(flags, &account.iter().cloned().collect())?;
     config.warnings.iter().for_each(|warning| output.warn(warning));
     if !config.clients.is_empty() {
         return Err(usage("setup gives services no password, which [[client]] would ask of them"));
@@ -49,6 +64,10 @@ pub async fn draw<'a>(
     let record = SetupRecord::load(&machine.tree)?;
     let mut record =
         record.unwrap_or_else(|| SetupRecord::new(machine.instance("firsthop").is_some()));
+    let earlier = record.choices.clone();
+    if request.replace {
+        (record.choices, record.carried) = Default::default();
+    }
     choose(request, flags, &mut record.choices)?;
     let choices = record.choices.clone();
     let mut plan = Plan::new(&machine.tree, record, output);
@@ -62,6 +81,9 @@ pub async fn draw<'a>(
 
     // firsthop's own configuration.
     let mut settings = ConfigDropIn::read(&plan);
+    if request.replace {
+        settings.clear();
+    }
     settings.take(flags, &config, &mut plan)?;
     let pods = choices.pods.then(|| listeners::add_for_pods(&mut config)).transpose()?;
     if !flags.listen.is_empty() || pods.is_some() {
@@ -71,7 +93,9 @@ pub async fn draw<'a>(
         listeners::fit_for_redirection(&mut config)?;
         settings.set_listeners("transparent", &config.transparent, &config.allow);
     }
-    if (Candidates { flags, account, present }).choose(&mut config, machine, output)? {
+    let is_setups = settings.has("upstream");
+    let candidates = Candidates { request, flags, account, present, stored, is_setups, load };
+    if candidates.choose(&mut config, output)? {
         settings.set("upstream", upstreams::store(&config, &mut plan)?);
     }
     if !flags.upstream.is_empty() && flags.pac.is_none() && config.pac.is_some() {
@@ -112,16 +136,44 @@ pub async fn draw<'a>(
         shells::plan(url, &mut plan)?;
     }
 
+    if request.replace {
+        give_up_unwanted(&settings, &config, &mut plan)?;
+    }
+
     files.take_problems().iter().for_each(|it| output.warn(format_args!("cannot use {it}")));
     plan.left_alone.iter().for_each(|path| output.warn(warnings::edited(path)));
     warnings::leftovers(&before, &config, files).iter().for_each(|warning| output.warn(warning));
-    Ok(Draft { plan, address, services: in_use(services, machine) })
+    let lost_table = earlier.transparent.is_some() && choices.transparent.is_none();
+    let network_cleanup = (earlier.pods && !choices.pods).then_some("remove");
+    let network_cleanup = network_cleanup.or(lost_table.then_some("unload"));
+    Ok(Draft { plan, address, services: in_use(services, machine), network_cleanup })
+}
+
+/// Takes back the files that only an earlier run's flags called for. The installation stays, and
+/// so does a copy or a credential that the configuration still names.
+fn give_up_unwanted(
+    settings: &ConfigDropIn,
+    config: &Config,
+    plan: &mut Plan<'_>,
+) -> Result<(), Error> {
+    let others = config.files.iter().flat_map(std::fs::read_to_string).collect::<String>();
+    for (stage, path) in plan.unwanted() {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_setting = ["/etc/firsthop", CREDENTIAL_STORE].iter().any(|it| path.starts_with(it));
+        let is_named = path == Path::new(settings::PATH)
+            || settings.mentions(&name)
+            || others.contains(&*name);
+        if stage == Stage::Clients || (is_setting && !is_named) {
+            // It goes in the last stage, when no daemon reads it any more.
+            plan.give_up(Stage::Clients, &path)?;
+        }
+    }
+    Ok(())
 }
 
 /// The variables that describe the upstream. setup takes no others, as the service would not see
 /// them.
 fn account(
-    request: &SetupRequest,
     Sources { flags, environment }: &Sources,
     output: Output<'_>,
 ) -> Result<Vec<(String, String)>, Error> {
@@ -139,9 +191,7 @@ fn account(
         output.warn(format_args!("not carried over to the service: {}", others.join(", ")));
     }
     let pair = |name: &str| Some((name.to_owned(), environment.get(name)?.to_owned()));
-    let file =
-        request.password_file.clone().map(|it| ("FIRSTHOP_UPSTREAM_PASSWORD_FILE".into(), it));
-    Ok(taken.into_iter().filter_map(pair).chain(file).collect())
+    Ok(taken.into_iter().filter_map(pair).collect())
 }
 
 /// Adds this run's choices to those of earlier runs.

@@ -68,6 +68,11 @@ pub fn plan(manager: Manager, extras: &Extras<'_>, plan: &mut Plan<'_>) -> io::R
     plan.want(Stage::Firsthop, link, Content::Link(definition)).map(drop)
 }
 
+/// Whether `path` is the program or its definition, which a reload does not take up.
+pub fn is_program(path: &Path) -> bool {
+    path == Path::new(COPY) || UNITS.iter().chain(&SCRIPTS).any(|(name, _)| path.ends_with(name))
+}
+
 /// This program's path on the node. One in a home or a download directory is copied, as the
 /// service could not reach it there.
 fn program(plan: &mut Plan<'_>) -> io::Result<PathBuf> {

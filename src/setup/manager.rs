@@ -7,6 +7,8 @@ use std::time::UNIX_EPOCH;
 use crate::node::service::Manager;
 use crate::node::tool::run;
 
+const DISCOVERY: &str = "firsthop-discover";
+
 #[derive(Clone, Copy)]
 pub struct RunningManager(pub Manager);
 
@@ -45,13 +47,23 @@ impl RunningManager {
         }
     }
 
-    /// Runs `start`, `stop` or `restart`.
+    /// Runs `start`, `stop`, `reload` or `restart`.
     pub fn tell(self, verb: &str, name: &str) -> io::Result<()> {
         match self.0 {
             Manager::Systemd => run(&["systemctl", verb, &format!("{name}.service")]),
             Manager::OpenRc => run(&["rc-service", name, verb]),
         }
         .map(drop)
+    }
+
+    /// Under systemd, discovery gets new credentials only by a restart. It carries no traffic.
+    pub fn reload_firsthop(self) -> io::Result<()> {
+        self.tell("reload", "firsthop")?;
+        match (self.instance(DISCOVERY), self.0) {
+            (None, _) => Ok(()),
+            (Some(_), Manager::Systemd) => self.tell("restart", DISCOVERY),
+            (Some(_), Manager::OpenRc) => self.tell("reload", DISCOVERY),
+        }
     }
 
     /// Stops firsthop and whatever would start it again or hold its port.
@@ -62,7 +74,7 @@ impl RunningManager {
                 let units = ["firsthop.s[o]cket", "firsthop.s[e]rvice", "firsthop-d[i]scover.*"];
                 run(&[&["systemctl", "stop"], &units[..]].concat()).map(drop)
             }
-            Manager::OpenRc => ["firsthop", "firsthop-discover"]
+            Manager::OpenRc => ["firsthop", DISCOVERY]
                 .into_iter()
                 .filter(|name| self.instance(name).is_some())
                 .try_for_each(|name| self.tell("stop", name)),

@@ -2,7 +2,8 @@
 //!
 //! [`draft`] turns the [`request`] and what the node has now into a [`plan`] of file changes, which
 //! is plain data. [`diff`] shows the plan. [`apply`] carries it out, whole or not at all, and keeps
-//! a [`record`] by which [`undo`] restores every file.
+//! a [`record`] by which [`undo`] restores every file, once firsthop has no [`dependents`]. [`daemon`]
+//! has the running firsthop take the changes up.
 //!
 //! Each kind of file that setup writes has a module, which [`draft`] calls:
 //!
@@ -16,6 +17,8 @@
 
 mod apply;
 mod copies;
+mod daemon;
+mod dependents;
 mod diff;
 mod draft;
 mod firewall;
@@ -40,7 +43,7 @@ mod warnings;
 
 pub use self::apply::run;
 pub use self::firewall::interface_pattern;
-pub use self::output::{Message, Output};
+pub use self::output::{Message, Output, Summary};
 pub use self::request::{SetupRequest, UndoRequest};
 pub use self::trial::Trial;
 pub use self::undo::undo;

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use serde::Serialize;
+
 use crate::command::Error;
 use crate::config;
 
@@ -11,7 +13,17 @@ pub enum Message {
     Warning(String),
 }
 
-/// Takes each message at the moment that it arises.
+/// What a run has done, or what a dry run would.
+#[derive(Default, Serialize)]
+pub struct Summary {
+    /// Whether a file has changed, or a service has been started, reloaded or restarted.
+    pub changed: bool,
+    /// The services that the user still has to restart, in order.
+    pub restart_needed: Vec<String>,
+}
+
+/// Takes each message at the moment that it arises. Every warning has to come this way, or `--json`
+/// would miss it.
 #[derive(Clone, Copy)]
 pub struct Output<'a>(pub &'a dyn Fn(Message));
 

@@ -19,6 +19,8 @@ pub struct Plan<'a> {
     pub changes: Vec<(Stage, Change)>,
     /// Files that setup would change, had the user not edited them.
     pub left_alone: Vec<PathBuf>,
+    /// The paths that this run has wanted or given up.
+    settled: BTreeSet<PathBuf>,
 }
 
 /// What setup wants at a path.
@@ -49,7 +51,14 @@ impl Content {
 
 impl<'a> Plan<'a> {
     pub fn new(tree: &'a Tree, record: SetupRecord, output: Output<'a>) -> Self {
-        Self { tree, output, record, changes: Vec::new(), left_alone: Vec::new() }
+        Self {
+            tree,
+            output,
+            record,
+            changes: Vec::new(),
+            left_alone: Vec::new(),
+            settled: BTreeSet::new(),
+        }
     }
 
     /// Whether an earlier `setup` wrote the file at `path`.
@@ -68,6 +77,7 @@ impl<'a> Plan<'a> {
             Content::Link(_) => self.tree.resolve_directory(path.as_ref())?,
             _ => self.tree.resolve(path.as_ref())?,
         };
+        self.settled.insert(path.clone());
         let from = self.tree.read(&path)?;
         let written = self.record.files.get(&path);
         let is_edited = written.zip(from.as_ref()).is_some_and(|(it, now)| !it.is_intact(now));
@@ -102,6 +112,7 @@ impl<'a> Plan<'a> {
     pub fn give_up(&mut self, stage: Stage, path: &Path) -> io::Result<()> {
         let path = self.tree.resolve(path)?;
         let Some(written) = self.record.files.get(&path) else { return Ok(()) };
+        self.settled.insert(path.clone());
         let change = written.restoration(self.tree, &path)?;
         match &change.from {
             _ if change.is_void() => {}
@@ -109,6 +120,12 @@ impl<'a> Plan<'a> {
             _ => self.changes.push((stage, change)),
         }
         Ok(())
+    }
+
+    /// The files of earlier runs that this one has had no use for so far.
+    pub fn unwanted(&self) -> Vec<(Stage, PathBuf)> {
+        let files = self.record.files.iter().filter(|(path, _)| !self.settled.contains(*path));
+        files.map(|(path, written)| (written.stage, path.clone())).collect()
     }
 
     pub fn changes_of(&self, wanted: Stage) -> impl Iterator<Item = &Change> {

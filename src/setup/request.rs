@@ -7,10 +7,13 @@ pub struct SetupRequest {
     pub dry_run: bool,
     /// Whether to restart the running services whose variables have changed.
     pub restart: bool,
+    /// Whether to forget what earlier runs were given.
+    pub replace: bool,
     pub pods: bool,
     pub shells: bool,
     pub redirection: Redirection,
     pub password_file: Option<String>,
+    pub next_password_file: Option<String>,
     /// The request that has to get through before any service is touched.
     pub trial: Option<Trial>,
 }
@@ -19,6 +22,9 @@ pub struct UndoRequest {
     pub dry_run: bool,
     /// Whether to restart the running services that were started behind firsthop.
     pub restart: bool,
-    /// Whether to rename the edited files of variables, which would go on naming firsthop's port.
-    pub move_edited: bool,
+    /// Whether to stop firsthop though something still points at it.
+    pub force: bool,
+    /// Whether the program itself is about to go. Edited files of variables, which would go on naming
+    /// its port, are then renamed.
+    pub is_removal: bool,
 }

@@ -35,6 +35,20 @@ impl ConfigDropIn {
         Self { table: stored.clone().unwrap_or_default(), stored }
     }
 
+    /// Forgets what earlier runs were given.
+    pub fn clear(&mut self) {
+        self.table.clear();
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.table.contains_key(key)
+    }
+
+    /// Whether any value holds `text`.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.table.values().any(|value| value.to_string().contains(text))
+    }
+
     /// Stores what `flags` say. `config` is the node's configuration with them on top. A flag that is
     /// not named here is stored as it was given, so that none is dropped in silence.
     pub fn take(&mut self, flags: &Flags, config: &Config, plan: &mut Plan<'_>) -> io::Result<()> {
@@ -116,7 +130,8 @@ impl ConfigDropIn {
     /// The names of the credentials that the daemon needs.
     pub fn credentials(&self) -> BTreeSet<&str> {
         let entries = self.table.get("upstream").and_then(Value::as_array).into_iter().flatten();
-        entries.filter_map(|entry| entry.get("password_credential")?.as_str()).collect()
+        let keys = ["password_credential", "next_password_credential"];
+        entries.flat_map(|entry| keys.map(|key| entry.get(key)?.as_str())).flatten().collect()
     }
 
     pub fn plan(&self, plan: &mut Plan<'_>) -> Result<(), Error> {

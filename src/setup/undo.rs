@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::{fs, io};
 
+use super::dependents::Dependents;
 use super::machine::Machine;
 use super::manager::{self, RunningManager};
-use super::output::Output;
+use super::output::{Output, Summary};
 use super::record::{SetupRecord, Stage};
 use super::request::UndoRequest;
 use super::tree::{Change, Tree, failed};
@@ -17,19 +18,56 @@ use crate::node::paths::{PROFILE, SERVICE_VARIABLES};
 use crate::node::service::Manager;
 
 /// A failure leaves the record in place, so that another run goes on from there.
-pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Result<(), Error> {
+pub fn undo(
+    request: &UndoRequest,
+    sources: &Sources,
+    output: Output<'_>,
+    summary: &mut Summary,
+) -> Result<(), Error> {
     let machine = Machine::open(sources, request.dry_run, output)?;
-    let Some(record) = SetupRecord::load(&machine.tree)? else {
+    let record = SetupRecord::load(&machine.tree)?;
+    // A firsthop that ran before setup runs on after it, unless the program itself is going.
+    let is_ending = match &record {
+        Some(record) => !record.was_running || request.is_removal,
+        None => request.is_removal && machine.instance("firsthop").is_some(),
+    };
+    let is_careful = is_ending && !request.force;
+    let mut dependents =
+        if is_careful { Dependents::in_files(&machine) } else { Dependents::default() };
+    let add_pods = |dependents: &mut Dependents| {
+        if is_careful && machine.running.is_some() {
+            dependents.add_pods(&machine);
+        }
+    };
+    let Some(mut record) = record else {
+        add_pods(&mut dependents);
+        refuse(&dependents)?;
         output.say("This node is not set up, so there is nothing to undo.");
         return Ok(());
     };
     let changes = changes(request, &record, &machine.tree, output)?;
+    let of_stage = |wanted| changes.iter().filter(move |it| it.0 == wanted).map(|it| &it.1);
+    let mut users = machine.running.map(|running| users(&record, running)).unwrap_or_default();
+    summary.changed =
+        of_stage(Stage::Clients).next().is_some() || (request.restart && !users.is_empty());
+    summary.restart_needed = match machine.running {
+        Some(_) if request.restart => Vec::new(),
+        Some(_) => users.clone(),
+        None => known_services::installed(machine.manager, &mut machine.tree.files())
+            .into_iter()
+            .map(|it| it.name)
+            .collect(),
+    };
     if request.dry_run {
-        changes.iter().for_each(|(_, change)| output.say(diff::unified(change)));
+        of_stage(Stage::Clients).for_each(|change| output.say(diff::unified(change)));
+        add_pods(&mut dependents);
+        refuse(&dependents)?;
+        of_stage(Stage::Firsthop).for_each(|change| output.say(diff::unified(change)));
+        summary.changed = true;
         return Ok(());
     }
-    let restore = |wanted| {
-        for (_, change) in changes.iter().filter(|(stage, _)| *stage == wanted) {
+    let restore = |stage| {
+        for change in of_stage(stage) {
             machine.tree.write(&change.path, change.to.as_ref())?;
             output.say(diff::summary(change));
         }
@@ -37,16 +75,30 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
     };
 
     restore(Stage::Clients)?;
-    let mut users = machine.running.map(|running| users(&record, running)).unwrap_or_default();
-    if let Some(running) = machine.running {
-        if request.restart {
-            for name in users.drain(..) {
-                match running.tell("restart", name) {
-                    Ok(()) => output.say(format_args!("restarted {name}")),
-                    Err(why) => output.warn(why),
-                }
+    if let (Some(running), true) = (machine.running, request.restart) {
+        for name in users.drain(..) {
+            if let Err(why) = running.tell("restart", &name) {
+                output.warn(why);
+                summary.restart_needed.push(name);
+                continue;
+            }
+            output.say(format_args!("restarted {name}"));
+            if !dependents.services.contains(&name) {
+                record.services.insert(name.clone(), running.instance(&name));
             }
         }
+    }
+    // This comes after the restarts, as RKE2 makes its static pods anew from its own variables.
+    add_pods(&mut dependents);
+    if let Err(why) = refuse(&dependents) {
+        // firsthop stays installed, so that it is there after a boot too.
+        let Change { path, to, .. } = record.save(&machine.tree)?;
+        machine.tree.write(&path, to.as_ref())?;
+        return Err(why);
+    }
+    summary.changed = true;
+    let users: Vec<_> = users.iter().map(String::as_str).collect();
+    if let Some(running) = machine.running {
         // A service that still has its variables must not be left with a dead port.
         if users.is_empty() {
             running.stop_firsthop()?;
@@ -82,6 +134,19 @@ pub fn undo(request: &UndoRequest, sources: &Sources, output: Output<'_>) -> Res
     Ok(())
 }
 
+/// Fails, and names them, if there are any.
+fn refuse(Dependents { places, .. }: &Dependents) -> Result<(), Error> {
+    if places.is_empty() {
+        return Ok(());
+    }
+    let places: String = places.iter().map(|place| format!("\n  {place}")).collect();
+    Err(Error::Failed(format!(
+        "firsthop stays installed and running, because these still point at it:{places}\n\
+         Take their proxy variables out, and try again. `firsthop setup --undo --force` stops it \
+         all the same."
+    )))
+}
+
 /// The changes that restore every file which is still as setup wrote it.
 fn changes(
     request: &UndoRequest,
@@ -96,7 +161,7 @@ fn changes(
         match &change.from {
             Some(now) if written.is_intact(now) => changes.push((written.stage, change)),
             _ if change.is_void() => {}
-            Some(_) if has_variables && request.move_edited => {
+            Some(_) if has_variables && request.is_removal => {
                 let (real, path) = (tree.real(path), path.display());
                 fs::rename(&real, real.with_added_extension("saved"))
                     .map_err(failed("move", &real))?;
@@ -116,11 +181,11 @@ fn changes(
 }
 
 /// The services that were started behind firsthop and still run.
-fn users(record: &SetupRecord, running: RunningManager) -> Vec<&str> {
+fn users(record: &SetupRecord, running: RunningManager) -> Vec<String> {
     let services = record.services.iter().filter(|(name, first)| {
         running.instance(name).is_some_and(|now| first.as_ref() != Some(&now))
     });
-    let mut names: Vec<_> = services.map(|(name, _)| name.as_str()).collect();
+    let mut names: Vec<_> = services.map(|(name, _)| name.clone()).collect();
     names.sort_by_key(|name| known_services::restart_order(name));
     names
 }

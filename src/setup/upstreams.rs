@@ -1,59 +1,121 @@
 //! Which upstreams firsthop is to use, and how they and their passwords are stored.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use secrecy::ExposeSecret as _;
 use toml::Table;
 
 use super::copies::reachable;
-use super::machine::Machine;
 use super::output::{Output, usage};
 use super::plan::{Content, Plan};
 use super::record::Stage;
+use super::request::SetupRequest;
 use super::tree::Entry;
 use crate::command::Error;
-use crate::config::{Auth, CREDENTIAL_STORE, Config, Environment, Flags, Needs, Secret, Upstream};
+use crate::config::{self, Auth, CREDENTIAL_STORE, Config, Environment, Flags, Secret, Upstream};
 use crate::net;
 use crate::node::proxy_variables::{ProxyVariable, ProxyVariables};
 
-const PASSWORD: &str = "firsthop.password";
+/// The keys that a login's passwords have in the configuration, and the names of their credentials.
+const PASSWORDS: [(&str, &str); 2] =
+    [("password", "firsthop.password"), ("next_password", "firsthop.next-password")];
+
+type Load<'a> = &'a dyn Fn(&Flags, &Environment) -> Result<Config, config::Error>;
 
 /// Where upstreams may come from, other than the node's configuration.
 pub struct Candidates<'a> {
+    pub request: &'a SetupRequest,
     pub flags: &'a Flags,
     /// The `FIRSTHOP_UPSTREAM*` variables, and `--password-file` as one of them.
     pub account: &'a [(String, String)],
     /// The proxy variables that the node has now, those that count most first.
     pub present: &'a [ProxyVariables],
+    /// The upstreams of the node's files, and whether an earlier setup wrote them.
+    pub stored: &'a [Upstream],
+    pub is_setups: bool,
+    pub load: Load<'a>,
 }
 
 impl Candidates<'_> {
     /// Leaves the chosen upstreams in `config`, and says whether they are new to the node's files.
-    pub fn choose(
-        &self,
-        config: &mut Config,
-        machine: &Machine,
-        output: Output<'_>,
-    ) -> Result<bool, Error> {
-        let stored = machine.stored_config(Needs::Settings)?.upstreams;
-        if !self.flags.upstream.is_empty() || (stored.is_empty() && !config.upstreams.is_empty()) {
+    pub fn choose(&self, config: &mut Config, output: Output<'_>) -> Result<bool, Error> {
+        let is_new = self.take_urls(config, output)?;
+        if is_new {
+            config.upstreams.iter_mut().for_each(|upstream| self.keep_stored(upstream));
+            self.take_passwords(&mut config.upstreams)?;
+        }
+        Ok(is_new)
+    }
+
+    fn take_urls(&self, config: &mut Config, output: Output<'_>) -> Result<bool, Error> {
+        if !self.flags.upstream.is_empty()
+            || (self.stored.is_empty() && !config.upstreams.is_empty())
+        {
             return Ok(true);
         }
         if config.upstreams.is_empty() && config.pac.is_none() {
             config.upstreams = self.carry_over(config, output)?;
             return Ok(true);
         }
-        if self.flags.upstream_ca.is_none() && self.account.is_empty() {
-            return Ok(false);
+        let SetupRequest { password_file, next_password_file, .. } = self.request;
+        let flags = [&self.flags.upstream_ca, password_file, next_password_file];
+        let has_flags = flags.iter().any(|flag| flag.is_some());
+        if self.account.is_empty() && (self.is_setups || !has_flags) {
+            return Ok(has_flags);
         }
         let why = if config.upstreams.is_empty() {
             "do not reach the proxies of a PAC script; give --upstream for each of them too, or \
              put their login under [pac_credentials] in /etc/firsthop/config.toml"
         } else {
-            "would change an upstream that is configured already; give --upstream with them"
+            "would change an upstream that is configured already; change it in its file, or give \
+             --upstream with them"
         };
-        Err(usage(format_args!("--upstream-ca, --password-file and FIRSTHOP_UPSTREAM* {why}")))
+        Err(usage(format_args!("--upstream-ca, the password files and FIRSTHOP_UPSTREAM* {why}")))
+    }
+
+    /// An upstream that is named again keeps whatever this run does not give it.
+    fn keep_stored(&self, upstream: &mut Upstream) {
+        let same = || self.stored.iter().filter(|it| it.url == upstream.url);
+        let ca_file = same().find_map(|it| it.ca_file.clone());
+        let login = same()
+            .map(|it| &it.credentials)
+            .find(|it| it.username == upstream.credentials.username);
+        upstream.ca_file = upstream.ca_file.take().or(ca_file);
+        let (Some(stored), ours) = (login, &mut upstream.credentials) else { return };
+        ours.password = ours.password.take().or(stored.password.clone());
+        ours.next_password = ours.next_password.take().or(stored.next_password.clone());
+    }
+
+    /// Gives every login the passwords of the flags. Each file is read once, as it may be a pipe.
+    fn take_passwords(&self, upstreams: &mut [Upstream]) -> Result<(), Error> {
+        let read = |file: &Option<String>| {
+            let secret = file.as_ref().map(|file| Secret::File(file.into()).read());
+            secret.transpose().map(|secret| secret.map(Secret::Inline)).map_err(usage)
+        };
+        let (password, next) =
+            (read(&self.request.password_file)?, read(&self.request.next_password_file)?);
+        let users: BTreeSet<_> =
+            upstreams.iter().filter_map(|it| it.credentials.username.as_ref()).collect();
+        if password.is_some() || next.is_some() {
+            if users.is_empty() {
+                return Err(usage(
+                    "no upstream has a user for that password; give --upstream http://USER@HOST:PORT",
+                ));
+            }
+            if users.len() > 1 && self.flags.upstream.is_empty() {
+                return Err(usage(
+                    "the upstreams have different users, so one password cannot be meant for all; give --upstream for each",
+                ));
+            }
+        }
+        for upstream in upstreams.iter_mut().filter(|it| it.credentials.username.is_some()) {
+            let login = &mut upstream.credentials;
+            login.password = password.clone().or(login.password.take());
+            login.next_password = next.clone().or(login.next_password.take());
+        }
+        Ok(())
     }
 
     /// The upstreams of the first of the node's variables that name a proxy other than firsthop.
@@ -64,7 +126,7 @@ impl Candidates<'_> {
             let theirs = other_proxies(variables, own).map(|it| (it.name.into(), it.value.into()));
             let environment: Environment = theirs.chain(self.account.iter().cloned()).collect();
             let owner = &variables.owner;
-            match (Config::load(self.flags, &environment, Needs::Settings), &found) {
+            match ((self.load)(self.flags, &environment), &found) {
                 (Err(why), _) => {
                     output.warn(format_args!("passing over the proxy of {owner}: {why}"))
                 }
@@ -102,28 +164,34 @@ pub fn other_proxies<'a>(
 /// Gives the `[[upstream]]` tables, and plans a file for each password. The service manager hands
 /// those files to the daemon as credentials.
 pub fn store(config: &Config, plan: &mut Plan<'_>) -> Result<Vec<Table>, Error> {
-    let mut passwords = Vec::new();
+    let mut passwords = [Vec::new(), Vec::new()];
     let tables = config.upstreams.iter().map(|upstream| table(upstream, &mut passwords, plan));
     let tables = tables.collect::<Result<_, _>>()?;
-    for (at, password) in passwords.iter().enumerate() {
-        let file = Entry::file(format!("{password}\n"), 0o600);
-        plan.want(Stage::Firsthop, credential_path(at), Content::Given(file))?;
-    }
-    let for_script = config.pac.as_ref().and_then(|pac| pac.credentials.password.as_ref());
-    let unused = (passwords.len()..).map(credential_path).take_while(|path| plan.has_written(path));
-    for path in unused.collect::<Vec<_>>() {
-        if !matches!(for_script, Some(Secret::File(file)) if *file == plan.tree.real(&path)) {
-            // It goes in the last stage, when no daemon reads it any more.
-            plan.give_up(Stage::Clients, &path)?;
+    let for_script = config.pac.iter().map(|pac| &pac.credentials);
+    let for_script: Vec<_> =
+        for_script.flat_map(|it| [&it.password, &it.next_password]).flatten().collect();
+    for ((_, stem), passwords) in PASSWORDS.into_iter().zip(passwords) {
+        let path = |at| Path::new(CREDENTIAL_STORE).join(credential_name(stem, at));
+        for (at, password) in passwords.iter().enumerate() {
+            let file = Entry::file(format!("{password}\n"), 0o600);
+            plan.want(Stage::Firsthop, path(at), Content::Given(file))?;
+        }
+        let unused = (passwords.len()..).map(path).take_while(|path| plan.has_written(path));
+        for path in unused.collect::<Vec<_>>() {
+            let real = plan.tree.real(&path);
+            if !for_script.iter().any(|it| matches!(it, Secret::File(file) if *file == real)) {
+                // It goes in the last stage, when no daemon reads it any more.
+                plan.give_up(Stage::Clients, &path)?;
+            }
         }
     }
     Ok(tables)
 }
 
-/// The keys of `upstream` that differ from their defaults. Its password is added to `passwords`.
+/// The keys of `upstream` that differ from their defaults. Its passwords are added to `passwords`.
 fn table(
     upstream: &Upstream,
-    passwords: &mut Vec<String>,
+    passwords: &mut [Vec<String>; 2],
     plan: &mut Plan<'_>,
 ) -> Result<Table, Error> {
     let login = &upstream.credentials;
@@ -147,37 +215,42 @@ fn table(
     let mut entry = Table::try_from(upstream).map_err(io::Error::other)?;
     let defaults = Table::try_from(Upstream::default()).map_err(io::Error::other)?;
     entry.retain(|key, value| key == "url" || defaults.get(key) != Some(value));
-    entry.retain(|key, _| !matches!(key, "origin" | "password"));
+    entry.retain(|key, _| !matches!(key, "origin" | "password" | "next_password"));
     if let Some(path) = &upstream.ca_file {
         entry.insert("ca_file".into(), reachable(path, plan)?.into());
     }
-    if let Some(secret) = &login.password {
-        let password = secret.read().map_err(usage)?.expose_secret().to_owned();
+    let read = |secret: &Option<Secret>| {
+        let secret = secret.as_ref().map(Secret::read).transpose().map_err(usage)?;
+        Ok::<_, Error>(secret.map(|it| it.expose_secret().to_owned()))
+    };
+    let present = read(&login.password)?;
+    // A next password that has become the present one has done its work.
+    let next = read(&login.next_password)?.filter(|next| Some(next) != present.as_ref());
+    for (((key, stem), known), password) in
+        PASSWORDS.into_iter().zip(passwords).zip([present, next])
+    {
+        let Some(password) = password else { continue };
         let (key, value) = match password.as_str() {
-            "" => ("password", String::new()),
+            "" => (key.into(), String::new()),
             text if text.contains(['\n', '\r', '\0']) => {
                 return Err(usage("a password with a line break cannot be stored"));
             }
-            _ => ("password_credential", credential(passwords, password)),
+            _ => (format!("{key}_credential"), credential(stem, known, password)),
         };
-        entry.insert(key.into(), value.into());
+        entry.insert(key, value.into());
     }
     Ok(entry)
 }
 
 /// The name of the credential for `password`. Upstreams with the same password share one.
-fn credential(known: &mut Vec<String>, password: String) -> String {
+fn credential(stem: &str, known: &mut Vec<String>, password: String) -> String {
     let at = known.iter().position(|other| *other == password).unwrap_or_else(|| {
         known.push(password);
         known.len() - 1
     });
-    credential_name(at)
+    credential_name(stem, at)
 }
 
-fn credential_name(at: usize) -> String {
-    if at == 0 { PASSWORD.into() } else { format!("{PASSWORD}-{}", at + 1) }
-}
-
-fn credential_path(at: usize) -> PathBuf {
-    Path::new(CREDENTIAL_STORE).join(credential_name(at))
+fn credential_name(stem: &str, at: usize) -> String {
+    if at == 0 { stem.into() } else { format!("{stem}-{}", at + 1) }
 }

@@ -9,7 +9,7 @@ use http::header::{HOST, MAX_FORWARDS};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::admin::status::{ListenerStatus, UpstreamStatus};
-use crate::admin::{Status, client};
+use crate::admin::{Status, client, unread_files};
 use crate::config::{Admin, Config, Listen};
 use crate::discover::SourceStatus;
 use crate::doctor::finding::{Check, Finding, excerpt};
@@ -73,6 +73,7 @@ pub async fn examine(config: &Config, programs: &[Program], section: &Section) -
         let absent = || Check::DaemonRunning.ok("firsthop is not set up on this host");
         section.extend(ready.or_else(|| (!is_running).then(absent)));
     }
+    section.extend(status.as_ref().and_then(|status| old_settings(status, config)));
     section.extend(status.iter().flat_map(health));
     OwnListeners(own)
 }
@@ -148,12 +149,22 @@ async fn readiness(admin: &Admin) -> Finding {
     }
 }
 
-fn health(status: &Status) -> Vec<Finding> {
-    let stale = status.last_reload.iter().flat_map(|reload| &reload.error).map(|why| {
+fn old_settings(status: &Status, config: &Config) -> Option<Finding> {
+    if let Some(why) = status.last_reload.as_ref().and_then(|reload| reload.error.as_ref()) {
         let message =
             format!("the daemon keeps its old settings, as its last reload failed: {why}");
-        Check::DaemonReady.warning(message, "mend that, and reload it")
-    });
+        return Some(Check::DaemonReady.warning(message, "mend that, and reload it"));
+    }
+    let unread = unread_files(status, config);
+    unread.first()?;
+    let files = listed(unread.iter().map(|path| path.display()));
+    Some(Check::DaemonReady.warning(
+        format_args!("the daemon runs an older configuration than {files}"),
+        "reload it (`systemctl reload firsthop`), or run `firsthop setup`",
+    ))
+}
+
+fn health(status: &Status) -> Vec<Finding> {
     let upstreams = status.upstreams.iter().filter(|it| it.url != "direct").map(upstream);
     let discovery = status.discovery.first().map(|_| match lagging(&status.discovery) {
         Some(lagging) => Check::DaemonDiscovery.warning(
@@ -165,7 +176,7 @@ fn health(status: &Status) -> Vec<Finding> {
             Check::DaemonDiscovery.ok(format_args!("the daemon is in step with {sources}"))
         }
     });
-    stale.chain(upstreams).chain(discovery).collect()
+    upstreams.chain(discovery).collect()
 }
 
 fn upstream(UpstreamStatus { url, down, last_fault, login_fault, .. }: &UpstreamStatus) -> Finding {

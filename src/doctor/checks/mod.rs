@@ -8,6 +8,7 @@ pub mod daemon_network;
 pub mod node;
 pub mod service;
 pub mod service_no_proxy;
+pub mod service_restart;
 pub mod target;
 pub mod upstream;
 mod upstream_login;

@@ -21,8 +21,10 @@ pub struct Account {
     /// A scheme stronger than Basic was rejected, and none has been accepted since.
     pub strong_rejected: AtomicBool,
     password: Option<Secret>,
+    next_password: Option<Secret>,
     nt_hash: Option<Secret>,
     keys: ArcSwapOption<Keys>,
+    next_keys: ArcSwapOption<Keys>,
     /// There has been a reload since the password was read.
     is_stale: AtomicBool,
     /// Held while the secrets are read, so that a stuck file system costs one thread.
@@ -40,7 +42,8 @@ pub struct Keys {
 impl Account {
     /// `None` without a user, or if the user is only there for Kerberos.
     pub fn new(credentials: &Credentials) -> Option<Self> {
-        let Credentials { username, password, nt_hash, keytab, .. } = credentials.clone();
+        let Credentials { username, password, next_password, nt_hash, keytab, .. } =
+            credentials.clone();
         // A user alone has an empty password: some proxies take a token as the name.
         let has_secret = password.is_some() || nt_hash.is_some() || keytab.is_none();
         Some(Self {
@@ -49,8 +52,10 @@ impl Account {
             is_stale: false.into(),
             strong_rejected: false.into(),
             password,
+            next_password,
             nt_hash,
             keys: None.into(),
+            next_keys: None.into(),
             reading: ().into(),
         })
     }
@@ -66,6 +71,7 @@ impl Account {
         };
         self.username == other.username
             && same(&self.password, &other.password)
+            && same(&self.next_password, &other.next_password)
             && same(&self.nt_hash, &other.nt_hash)
     }
 
@@ -89,34 +95,57 @@ impl Account {
         self.is_stale.load(Relaxed)
     }
 
-    /// `None` until [`refresh`](Self::refresh) has worked once.
-    pub fn keys(&self) -> Option<Arc<Keys>> {
-        self.keys.load_full()
+    /// Whether a next password is staged, and the present one still in use.
+    pub fn awaits_change(&self) -> bool {
+        self.next_password.is_some() && !self.limiter.uses_next_password()
     }
 
-    /// Reads the secret again, and ends any pause if it has changed. A file that can no longer be
-    /// read, perhaps because it is being rewritten, leaves the last secret in use.
+    /// Those of the password in use. `None` until [`refresh`](Self::refresh) has worked once.
+    pub fn keys(&self) -> Option<Arc<Keys>> {
+        let next = self.limiter.uses_next_password().then(|| self.next_keys.load_full());
+        next.flatten().or_else(|| self.keys.load_full())
+    }
+
+    /// Reads the secrets again, and ends any pause if one has changed.
     pub async fn refresh(&self) -> Result<(), String> {
         let _reading = self.reading.lock().await;
         self.is_stale.store(false, Relaxed);
-        let old = self.keys();
-        let password = match self.password.clone() {
+        let present = self.changed(self.password.as_ref(), &self.keys).await?;
+        // A next password that cannot be read must not hold up the present one.
+        let next = match &self.next_password {
+            Some(next) => self.changed(Some(next), &self.next_keys).await.unwrap_or_default(),
+            None => None,
+        };
+        if present.is_some() || next.is_some() {
+            for (slot, new) in [(&self.keys, present), (&self.next_keys, next)] {
+                new.into_iter().for_each(|keys| slot.store(Some(Arc::new(keys))));
+            }
+            self.limiter.on(Event::SecretChanged { has_next: self.next_keys.load().is_some() });
+        }
+        Ok(())
+    }
+
+    /// The keys of `secret`, unless `slot` has them. A file that can no longer be read, perhaps
+    /// because it is being rewritten, leaves the last secret in use.
+    async fn changed(
+        &self,
+        secret: Option<&Secret>,
+        slot: &ArcSwapOption<Keys>,
+    ) -> Result<Option<Keys>, String> {
+        let old = slot.load_full();
+        let password = match secret.cloned() {
             Some(file @ Secret::File(_)) => {
                 spawn_blocking(move || file.read()).await.map_err(|error| error.to_string())?
             }
-            _ if old.is_some() => return Ok(()),
+            _ if old.is_some() => return Ok(None),
             inline => inline.map_or_else(|| Ok("".into()), |secret| secret.read()),
         };
         match (password, old) {
-            (Ok(new), Some(old)) if new.expose_secret() == old.password.expose_secret() => {}
-            (Ok(new), _) => {
-                self.keys.store(Some(Arc::new(self.derive(new)?)));
-                self.limiter.on(Event::SecretChanged);
-            }
-            (Err(_), Some(_)) => {}
-            (Err(why), None) => return Err(why),
+            (Ok(new), Some(old)) if new.expose_secret() == old.password.expose_secret() => Ok(None),
+            (Ok(new), _) => self.derive(new).map(Some),
+            (Err(_), Some(_)) => Ok(None),
+            (Err(why), None) => Err(why),
         }
-        Ok(())
     }
 
     fn derive(&self, password: SecretString) -> Result<Keys, String> {

@@ -2,6 +2,10 @@
 //!
 //! Until an upstream has accepted the credentials, each login is a trial. Trials go one at a time,
 //! at most three a minute may fail, and a rejection starts a pause.
+//!
+//! If a next password is staged, the rejection of the present one starts its trial instead. Once
+//! accepted it stays in use. If it is rejected too, the pause starts and the present one is back,
+//! since the 407 may have been about the site.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -28,12 +32,23 @@ pub struct Attempts {
     generation: u64,
     /// The first generation of the present secret.
     since: u64,
+    /// The first generation of the password in use. Verdicts on earlier logins are about another.
+    in_use_since: u64,
+    next_password: NextPassword,
     /// The logins of the last minute that are not known to have worked, oldest first.
     trials: Vec<Trial>,
     serial: u64,
     /// Rejections since the last success.
     rejections: usize,
     last: Option<Rejection>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NextPassword {
+    Absent,
+    Staged,
+    OnTrial,
+    Accepted,
 }
 
 /// Names a request that its client may cancel. The default is for one that nobody will.
@@ -77,7 +92,9 @@ pub enum Event<'a> {
     },
     /// The request's client has gone.
     Cancelled(RequestId),
-    SecretChanged,
+    SecretChanged {
+        has_next: bool,
+    },
     Reloaded,
 }
 
@@ -127,7 +144,16 @@ struct Rejection {
 
 impl Default for Attempts {
     fn default() -> Self {
-        Self { generation: 1, since: 1, trials: Vec::new(), serial: 0, rejections: 0, last: None }
+        Self {
+            generation: 1,
+            since: 1,
+            in_use_since: 1,
+            next_password: NextPassword::Absent,
+            trials: Vec::new(),
+            serial: 0,
+            rejections: 0,
+            last: None,
+        }
     }
 }
 
@@ -151,7 +177,10 @@ impl Attempts {
                 self.advance(attempt, Stage::Sent, Stage::Failed);
                 self.trials.retain(|it| it.attempt != attempt || it.stage == Stage::Failed);
             }
-            Event::Accepted(attempt) if attempt.generation >= self.since => {
+            Event::Accepted(attempt) if attempt.generation >= self.in_use_since => {
+                if self.next_password == NextPassword::OnTrial {
+                    self.next_password = NextPassword::Accepted;
+                }
                 self.trials.clear();
                 self.rejections = 0;
                 return Action::Trust(self.generation);
@@ -161,8 +190,17 @@ impl Attempts {
                 self.fail(attempt, now);
             }
             Event::Rejected { attempt, accepted_at, target, what }
-                if attempt.generation >= self.since =>
+                if attempt.generation >= self.in_use_since =>
             {
+                match self.next_password {
+                    NextPassword::Staged => {
+                        self.switch(NextPassword::OnTrial);
+                        self.fail(attempt, now);
+                        return Action::Nothing;
+                    }
+                    NextPassword::OnTrial => self.switch(NextPassword::Staged),
+                    NextPassword::Absent | NextPassword::Accepted => {}
+                }
                 self.reject(attempt, accepted_at >= self.since, target, what, now);
                 return self.backoff(target, now).map_or(Action::Nothing, Action::Refuse);
             }
@@ -175,10 +213,11 @@ impl Attempts {
                     return Action::AwaitVerdict;
                 }
             }
-            Event::SecretChanged => {
-                let generation = self.generation + 1;
+            Event::SecretChanged { has_next } => {
                 *self =
-                    Self { generation, since: generation, serial: self.serial, ..Self::default() };
+                    Self { generation: self.generation, serial: self.serial, ..Self::default() };
+                self.switch(if has_next { NextPassword::Staged } else { NextPassword::Absent });
+                self.since = self.generation;
             }
             Event::Reloaded => {
                 self.trials.retain(|it| it.stage != Stage::Failed);
@@ -190,6 +229,10 @@ impl Attempts {
 
     pub fn generation(&self) -> u64 {
         self.generation
+    }
+
+    pub fn uses_next_password(&self) -> bool {
+        matches!(self.next_password, NextPassword::OnTrial | NextPassword::Accepted)
     }
 
     /// Whether the present secret has been rejected since the last reload.
@@ -230,6 +273,12 @@ impl Attempts {
             (None, Some(full)) => Some(Action::Refuse(Backoff::unanswered(full - now))),
             _ => busy.max(full).filter(|&until| until > now).map(Action::Wait),
         }
+    }
+
+    /// Puts another password in use, which no upstream has accepted yet.
+    fn switch(&mut self, next_password: NextPassword) {
+        self.generation += 1;
+        (self.in_use_since, self.next_password) = (self.generation, next_password);
     }
 
     fn reserve(&mut self, attempt: Attempt, now: Instant) -> Attempt {

@@ -218,7 +218,12 @@ impl Authenticator {
         if self.account.as_ref().is_some_and(|account| !account.has_secret()) {
             what.push_str(", for whom no password is set");
         }
-        let Some(backoff) = permit.rejected(target, what) else { return Ok(()) };
+        let awaited_change = self.awaits_change();
+        let backoff = permit.rejected(target, what);
+        if awaited_change && !self.awaits_change() {
+            tracing::warn!(upstream = %self.upstream, "the password was rejected; trying the next one");
+        }
+        let Some(backoff) = backoff else { return Ok(()) };
         if let Some(account) = &self.account {
             self.refresh(account).await?;
             if account.keys().is_some_and(|new| !Arc::ptr_eq(&new, keys)) {
@@ -252,6 +257,10 @@ impl Authenticator {
             account.limiter.is_trusted(&self.history.password_accepted)
                 || (self.pinned == Auth::Basic && !account.limiter.has_rejection())
         })
+    }
+
+    pub(super) fn awaits_change(&self) -> bool {
+        self.account.as_ref().is_some_and(|account| account.awaits_change())
     }
 
     /// The schemes that are allowed and that we may have credentials for, strongest first.

@@ -1,7 +1,7 @@
 //! Hands out permits to log in, by the rules of [`Attempts`]. Once an upstream has accepted the
 //! credentials, a permit costs two atomic loads and no lock.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,6 +16,8 @@ pub struct LoginLimiter {
     attempts: Mutex<Attempts>,
     /// A copy of [`Attempts::generation`].
     generation: AtomicU64,
+    /// A copy of [`Attempts::uses_next_password`].
+    uses_next_password: AtomicBool,
     changed: Notify,
 }
 
@@ -35,7 +37,12 @@ impl Default for LoginLimiter {
     fn default() -> Self {
         let attempts = Attempts::default();
         let generation = attempts.generation().into();
-        Self { attempts: attempts.into(), generation, changed: Notify::new() }
+        Self {
+            attempts: attempts.into(),
+            generation,
+            uses_next_password: false.into(),
+            changed: Notify::new(),
+        }
     }
 }
 
@@ -44,6 +51,7 @@ impl LoginLimiter {
         let may_unblock = !matches!(event, Event::Wanted { .. } | Event::Sent(_));
         let mut attempts = self.attempts.lock();
         let action = attempts.on(event, Instant::now());
+        self.uses_next_password.store(attempts.uses_next_password(), Relaxed);
         self.generation.store(attempts.generation(), Relaxed);
         if may_unblock {
             self.changed.notify_waiters();
@@ -53,6 +61,10 @@ impl LoginLimiter {
 
     pub fn is_trusted(&self, accepted_at: &AcceptedAt) -> bool {
         accepted_at.0.load(Relaxed) == self.generation.load(Relaxed)
+    }
+
+    pub fn uses_next_password(&self) -> bool {
+        self.uses_next_password.load(Relaxed)
     }
 
     pub fn has_rejection(&self) -> bool {

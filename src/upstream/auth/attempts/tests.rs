@@ -19,16 +19,19 @@ fn play(script: &str) -> String {
                 }),
                 false => attempts.on(Event::Wanted { upstream: 0, request, target: &target }, now),
             };
+            let which = if attempts.uses_next_password() { "next " } else { "" };
             outcomes.push(match action {
                 Action::Permit(attempt) => {
                     attempts.on(Event::Sent(attempt), now);
                     last = Some((attempt, target));
-                    if attempt.trial.is_some() { "trial" } else { "trusted" }.to_owned()
+                    which.to_owned() + if attempt.trial.is_some() { "trial" } else { "trusted" }
                 }
                 Action::Wait(until) => format!("wait {}", (until - now).as_secs()),
                 Action::Refuse(backoff) => format!("refuse {}", backoff.left.as_secs()),
                 other => panic!("{other:?}"),
             });
+        } else if step == "stage" {
+            attempts.on(Event::SecretChanged { has_next: true }, now);
         } else {
             let (attempt, target) = last.as_ref().map(|(it, target)| (*it, target)).unwrap();
             let event = match step {
@@ -39,7 +42,7 @@ fn play(script: &str) -> String {
                 "end" => Event::Ended(attempt),
                 "cancel" => Event::Cancelled(attempt.request),
                 "reload" => Event::Reloaded,
-                "change" => Event::SecretChanged,
+                "change" => Event::SecretChanged { has_next: false },
                 other => panic!("{other}"),
             };
             if let Action::Trust(generation) = attempts.on(event, now) {
@@ -128,5 +131,26 @@ fn verdict_on_an_old_secret_does_not_touch_the_new_one() {
         ("try a, change, reject, try a", "trial, trial"),
         ("try a, change, accept, try a", "trial, trial"),
         ("try a, accept, change, try a", "trial, trial"),
+    ]);
+}
+
+#[test]
+fn next_password_follows_the_first_rejection_and_stays_only_if_it_is_accepted() {
+    assert_plays(&[
+        (
+            "stage, try a, accept, try a, reject, try a, accept, try b",
+            "trial, trusted, next trial, next trusted",
+        ),
+        // The second verdict is on another login that was under way with the old password.
+        ("stage, try a, accept, try a, reject, reject, try a", "trial, trusted, next trial"),
+        (
+            "stage, try a, reject, try a, accept, try x, reject, try a",
+            "trial, next trial, next trusted, next trial",
+        ),
+        (
+            "stage, try a, accept, try x, reject, try x, reject, try x, try a",
+            "trial, trusted, next trial, refuse 30, trial",
+        ),
+        ("stage, try a, reject, try a, reject, try b", "trial, next trial, refuse 15"),
     ]);
 }

@@ -83,7 +83,9 @@ impl<'a> Handshake<'a> {
         }
         if self.state.offer.is_none() {
             return match remembered.get() {
-                Some(Scheme::Digest) if self.single_use => Ok(None),
+                // A refusal of an old nonce would leave the password in doubt, and a second failed
+                // login would be needed to tell that it has changed.
+                Some(Scheme::Digest) if self.single_use || self.auth.awaits_change() => Ok(None),
                 Some(scheme) if !leg.logged_in => self.begin(scheme, leg).await,
                 _ => Ok(None),
             };
