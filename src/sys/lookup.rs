@@ -54,16 +54,15 @@ pub fn host(name: &str, family: Family) -> io::Result<Outcome> {
         }
         Err(error) => error,
     };
-    match (error.kind(), io::Error::from(error)) {
-        (LookupErrorKind::NoName | LookupErrorKind::NoData, _) if !take_dns_failure() => {
-            Ok(Outcome::NoSuchName)
-        }
-        (LookupErrorKind::Memory, error) => Err(error),
-        (_, error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-            Err(error)
-        }
-        _ => Ok(Outcome::NoAnswer),
-    }
+    let (kind, error) = (error.kind(), io::Error::from(error));
+    let is_unknown = match (kind, error.raw_os_error()) {
+        (LookupErrorKind::Memory, _) | (_, Some(libc::EMFILE | libc::ENFILE)) => return Err(error),
+        (LookupErrorKind::NoName | LookupErrorKind::NoData, _) => true,
+        // For IPv6, glibc says this when the last module in nsswitch is not installed.
+        (LookupErrorKind::System, Some(libc::EBUSY)) => true,
+        _ => false,
+    };
+    Ok(if is_unknown && !take_dns_failure() { Outcome::NoSuchName } else { Outcome::NoAnswer })
 }
 
 /// Whether this thread's name servers failed or were silent since the last call.

@@ -204,6 +204,17 @@ fn later_module_of_nsswitch_does_not_turn_a_failure_into_no_such_name() {
 }
 
 #[test]
+fn missing_module_of_nsswitch_does_not_turn_no_such_name_into_a_failure() {
+    let site = Site::new(SEARCH);
+    site.lab.node.write("nsswitch.conf", "passwd: files\nhosts: files dns absent\n");
+    let _firsthop = site.start("bypass = '10.2.0.0/16 fd00::/8'");
+    assert_eq!(site.way("unknown.site.example"), "upstream");
+
+    site.dns(|_, is_ipv4| if is_ipv4 { Reply::Unknown } else { Reply::Failure });
+    site.assert_unanswered("db.site.example", 502);
+}
+
+#[test]
 fn refuse_presumes_every_name_internal() {
     let site = Site::new(SEARCH);
     let _firsthop = site.start(&format!("{NETWORK}\nunresolved = 'refuse'\ntimeouts.dial = '2s'"));
