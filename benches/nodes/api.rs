@@ -1,50 +1,95 @@
-//! A stand-in API server that holds many Nodes of realistic size.
+//! A stand-in API server that holds many Nodes of realistic size, and counts what it is asked for.
+//!
+//! As the real one does, it answers for version 0 from its watch cache, whatever the `limit`, and
+//! compresses a list at gzip's fastest level.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
+
+use crate::rig::payload::scramble;
 
 pub const PORT: u16 = 6443;
 
 /// A watch on Nodes. Dropping it ends the watch in good order.
-pub struct Watch(TcpStream);
-
-/// Serves lists of `count` Nodes, and hands over each watch.
-pub fn start(count: usize) -> io::Result<Receiver<Watch>> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
-    let (sender, watches) = mpsc::channel();
-    thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            let sender = sender.clone();
-            thread::spawn(move || serve(stream, count, &sender));
-        }
-    });
-    Ok(watches)
+pub struct Watch {
+    stream: TcpStream,
+    /// How long the client has asked it to last.
+    pub seconds: usize,
 }
 
-fn serve(mut stream: TcpStream, count: usize, watches: &Sender<Watch>) -> io::Result<()> {
+/// What lists of Nodes have cost the server.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub pages: usize,
+    pub pages_from_etcd: usize,
+    pub json_bytes: usize,
+    pub sent_bytes: usize,
+}
+
+/// Serves lists of `count` Nodes, and hands over each watch.
+pub fn start(count: usize) -> io::Result<(Receiver<Watch>, Arc<Mutex<Cost>>)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PORT))?;
+    let ((sender, watches), cost) = (mpsc::channel(), Arc::<Mutex<Cost>>::default());
+    let shared = (sender, cost.clone());
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let (sender, cost) = shared.clone();
+            thread::spawn(move || serve(stream, count, &sender, &cost));
+        }
+    });
+    Ok((watches, cost))
+}
+
+fn serve(
+    mut stream: TcpStream,
+    count: usize,
+    watches: &Sender<Watch>,
+    cost: &Mutex<Cost>,
+) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let lines = BufReader::new(stream.try_clone()?).lines().map_while(Result::ok);
-    for line in lines.filter(|line| line.starts_with("GET ")) {
-        let number =
-            |key| line.split(['?', '&', ' ']).find_map(|it| it.strip_prefix(key)?.parse().ok());
+    let mut lines = BufReader::new(stream.try_clone()?).lines().map_while(Result::ok);
+    while let Some(line) = lines.next() {
+        let fields: Vec<_> = lines.by_ref().take_while(|field| !field.is_empty()).collect();
+        let number = |key| -> Option<usize> {
+            line.split(['?', '&', ' ']).find_map(|it| it.strip_prefix(key)?.parse().ok())
+        };
         if !line.starts_with("GET /api/v1/nodes") {
             stream.write_all(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")?;
         } else if line.contains("watch=true") {
             stream.write_all(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")?;
-            _ = watches.send(Watch(stream.try_clone()?));
+            let seconds = number("timeoutSeconds=").unwrap_or(0);
+            _ = watches.send(Watch { stream: stream.try_clone()?, seconds });
         } else {
+            let count = if line.contains("fieldSelector=") { 0 } else { count };
+            let is_cached = number("resourceVersion=").is_some();
             let first = number("continue=").unwrap_or(0);
-            let end = count.min(first + number("limit=").unwrap_or(count));
+            let end = count.min(first + number("limit=").filter(|_| !is_cached).unwrap_or(count));
             let next = if end < count { end.to_string() } else { String::new() };
-            let items: Vec<_> = (first..end).map(|index| node(index, 0)).collect();
-            let page =
-                json!({"metadata": {"resourceVersion": "1", "continue": next}, "items": items});
-            let page = page.to_string();
-            write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{page}", page.len())?;
+            let items: Vec<_> = (first..end).map(|index| node(index, 0).to_string()).collect();
+            let metadata = json!({"resourceVersion": "1", "continue": next});
+            let page = format!(r#"{{"metadata":{metadata},"items":[{}]}}"#, items.join(","));
+            let (json_bytes, mut body, mut encoding) = (page.len(), page.into_bytes(), "identity");
+            if fields.iter().any(|it| it.eq_ignore_ascii_case("accept-encoding: gzip")) {
+                let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+                gzip.write_all(&body)?;
+                (body, encoding) = (gzip.finish()?, "gzip");
+            }
+            let mut cost = cost.lock();
+            cost.pages += 1;
+            cost.pages_from_etcd += usize::from(!is_cached);
+            cost.json_bytes += json_bytes;
+            cost.sent_bytes += body.len();
+            let fields = format!("Content-Encoding: {encoding}\r\nContent-Length: {}", body.len());
+            write!(stream, "HTTP/1.1 200 OK\r\n{fields}\r\n\r\n")?;
+            stream.write_all(&body)?;
         }
     }
     Ok(())
@@ -53,13 +98,13 @@ fn serve(mut stream: TcpStream, count: usize, watches: &Sender<Watch>) -> io::Re
 impl Watch {
     pub fn send(&mut self, change: &str, object: &Value) -> io::Result<()> {
         let event = format!("{}\n", json!({"type": change, "object": object}));
-        self.0.write_all(format!("{:x}\r\n{event}\r\n", event.len()).as_bytes())
+        self.stream.write_all(format!("{:x}\r\n{event}\r\n", event.len()).as_bytes())
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        _ = self.0.write_all(b"0\r\n\r\n");
+        _ = self.stream.write_all(b"0\r\n\r\n");
     }
 }
 
@@ -70,9 +115,14 @@ pub fn name(index: usize) -> String {
 /// Dual stack with an external address, which makes six rules. `beat` changes nothing that routes.
 pub fn node(index: usize, beat: usize) -> Value {
     let (name, high, low) = (name(index), index >> 8, index & 0xff);
-    let image = |number: usize| {
+    // Half of a Node's images are on every Node, and the others are drawn from 500 more.
+    let image = |place: u64| {
+        let drawn = 27 + scramble(54 * index as u64 + place) % 500;
+        let number = if place < 27 { place } else { drawn };
         let name = format!("registry.example/team/service-{number}");
-        json!({"names": [format!("{name}@sha256:{number:064x}"), format!("{name}:v1.{number}.0")], "sizeBytes": 123_456_789})
+        let digest =
+            [0, 1, 2, 3].map(|part| format!("{:016x}", scramble(4 * number + part))).concat();
+        json!({"names": [format!("{name}@sha256:{digest}"), format!("{name}:v1.{number}.0")], "sizeBytes": scramble(number) % 999_999_999})
     };
     json!({
         "metadata": {"name": name, "resourceVersion": (beat + 2).to_string(), "labels": {"kubernetes.io/hostname": name}},

@@ -1,4 +1,4 @@
-//! What following a large cluster costs the daemon. `cargo bench --bench nodes` runs this.
+//! What following a large cluster costs the daemon and the API. `cargo bench --bench nodes` runs this.
 
 mod api;
 #[path = "../rig/mod.rs"]
@@ -22,12 +22,14 @@ use crate::rig::process::{self, Process, field};
 const PORT: u16 = 3128;
 const TIMEOUT: Duration = Duration::from_mins(2);
 const BUDGET_MIB: f64 = 20.0;
+const MIN_WATCH_SECONDS: usize = 120;
+const MAX_SHARE_SENT: f64 = 0.2;
 const JOINS: usize = 20;
 /// What the daemon logs, at the debug level, each time that it makes its rules anew.
 const REBUILT: &str = "discovered rules changed";
 
-/// Measure firsthop's memory and CPU time while it follows many Nodes. Exits with 1 if its peak is
-/// more than 20 MiB above the idle daemon, or if a heartbeat rebuilds the table.
+/// Measure firsthop's memory and CPU time while it follows many Nodes, and what an instance on each
+/// of them would cost the API. Exits with 1 if a figure is beyond the limit printed beside it.
 #[derive(Parser)]
 struct Options {
     /// Nodes in the cluster
@@ -50,7 +52,7 @@ fn main() -> Result<ExitCode> {
     let start = |name, kubeconfig| {
         Daemon::start(&options.firsthop, &directory.path().join(name), kubeconfig)
     };
-    let watches = api::start(count)?;
+    let (watches, cost) = api::start(count)?;
     let next_watch = || watches.recv_timeout(TIMEOUT);
     println!("{count} Nodes of {} bytes", api::node(count, 0).to_string().len());
 
@@ -72,6 +74,7 @@ fn main() -> Result<ExitCode> {
     let mut watch = next_watch()?;
     daemon.wait_for_node(count - 1)?;
     report("first list", &daemon, Duration::ZERO)?;
+    let (list, watch_seconds) = (*cost.lock(), watch.seconds);
 
     let (cpu, before) = (daemon.0.cpu(), daemon.rebuilds()?);
     (0..count).try_for_each(|index| watch.send("MODIFIED", &api::node(index, 1)))?;
@@ -104,7 +107,24 @@ fn main() -> Result<ExitCode> {
     println!("first answer after that restart: {} ms", took.as_millis());
     println!("peak above the idle daemon: {peak:.1} MiB (at most {BUDGET_MIB})");
     println!("rebuilds caused by heartbeats: {needless} (at most 0)");
-    Ok(if peak <= BUDGET_MIB && needless == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let is_kind = report_api(count, list, watch_seconds);
+    let passes = peak <= BUDGET_MIB && needless == 0 && is_kind;
+    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Scales what one instance has asked for to one on each Node. Says whether that is within limits.
+fn report_api(count: usize, list: api::Cost, watch_seconds: usize) -> bool {
+    let api::Cost { pages, pages_from_etcd, json_bytes, sent_bytes } = list;
+    let (instances, share) = (count as f64, sent_bytes as f64 / json_bytes as f64);
+    println!("a watch on Nodes lasts {watch_seconds} s (at least {MIN_WATCH_SECONDS})");
+    println!("a list sends {sent_bytes} bytes, {share:.3} of its JSON (at most {MAX_SHARE_SENT})");
+    println!("a list takes {pages} requests, {pages_from_etcd} of them to etcd (at most 0)");
+    println!(
+        "{count} instances open {:.1} watches on Nodes a second, and read {:.1} GB if all list anew",
+        instances / watch_seconds as f64,
+        instances * sent_bytes as f64 / 1e9,
+    );
+    watch_seconds >= MIN_WATCH_SECONDS && share <= MAX_SHARE_SENT && pages_from_etcd == 0
 }
 
 impl Daemon {

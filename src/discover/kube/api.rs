@@ -1,5 +1,7 @@
 //! The tasks that ask one API server: one for each kind of object, and one for the server's name.
 
+use std::sync::Arc;
+
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
@@ -47,11 +49,11 @@ impl Api {
         L: Future<Output = ()> + Send + 'static,
     {
         let (updates, receiver) = mpsc::channel(256);
-        let (renewals, recovered) = (watch::Sender::new(access.clone()), watch::Sender::new(()));
+        let (renewals, shared) = (watch::Sender::new(access.clone()), Arc::default());
         let mut tasks = JoinSet::new();
         for &kind in access.kinds {
             let client = Client::new(renewals.subscribe(), dialer.clone());
-            tasks.spawn(follow(Follower::new(kind, client, updates.clone(), recovered.clone())));
+            tasks.spawn(follow(Follower::new(kind, client, updates.clone(), Arc::clone(&shared))));
         }
         tasks.spawn(locate(Locator { access: access.clone(), dialer: dialer.clone(), updates }));
         (Self { access: renewals, _tasks: tasks }, receiver)

@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use http::header::{ACCEPT, AUTHORIZATION, HOST, USER_AGENT};
+use bytes::Bytes;
+use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HOST, RETRY_AFTER, USER_AGENT};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt as _;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -23,8 +25,14 @@ use crate::target::{Host, Target};
 
 /// For a connection and the head of an answer, and for each piece of a list.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
-/// A page of ordinary Nodes has 1 MiB; etcd stores no object above 1.5 MiB.
-const MAX_BODY: usize = 64 << 20;
+/// etcd stores no object above 1.5 MiB.
+pub const MAX_OBJECT: usize = 16 << 20;
+/// A watch may be quiet for minutes, so the kernel checks its link. That costs the API server
+/// nothing, and finds a dead link in 16 s.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(10))
+    .with_interval(Duration::from_secs(2))
+    .with_retries(3);
 
 pub struct Client {
     pub access: watch::Receiver<ApiAccess>,
@@ -44,12 +52,13 @@ pub enum Error {
     /// An object holds something that cannot be used.
     Content(String),
     Unreachable(Failure),
-    Refused(StatusCode, String),
+    Refused(StatusCode, Refusal),
     /// The connection ended in the middle of an answer.
     Dropped,
     /// A list has more in it than is kept.
     TooLarge,
-    /// The server is silent, or says what no API server would.
+    Silent(Duration),
+    /// The server says what no API server would.
     Misbehaved(String),
 }
 
@@ -62,32 +71,50 @@ impl Client {
         self.connection = None;
     }
 
-    /// The body of a successful answer.
-    pub async fn get(&mut self, path: &str) -> Result<Incoming, Error> {
-        let answer = timeout(TIMEOUT, self.send(path)).await.map_err(|_| Error::silent(TIMEOUT));
-        let (head, body) = answer??.into_parts();
-        if head.status == StatusCode::OK {
-            return Ok(body);
-        }
-        let body = read_all(body).await.unwrap_or_default();
-        let refusal: Refusal = serde_json::from_slice(&body).unwrap_or_default();
-        Err(Error::Refused(head.status, refusal.message))
+    /// A client of the same server, with a connection of its own.
+    pub fn another(&self) -> Self {
+        Self::new(self.access.clone(), self.dialer.clone())
     }
 
-    async fn send(&mut self, path: &str) -> Result<Response<Incoming>, Error> {
+    /// The body of a successful answer.
+    pub async fn get(&mut self, path: &str) -> Result<Incoming, Error> {
+        self.get_encoded(path, "identity").await.map(Response::into_body)
+    }
+
+    /// A successful answer, which may have the content `encoding`.
+    pub async fn get_encoded(
+        &mut self,
+        path: &str,
+        encoding: &str,
+    ) -> Result<Response<Incoming>, Error> {
+        let answer = timeout(TIMEOUT, self.send(path, encoding)).await;
+        let answer = answer.map_err(|_| Error::Silent(TIMEOUT))??;
+        if answer.status() == StatusCode::OK {
+            return Ok(answer);
+        }
+        let (head, body) = answer.into_parts();
+        let body = read_all(body).await.unwrap_or_default();
+        let mut refusal: Refusal = serde_json::from_slice(&body).unwrap_or_default();
+        if let Some(seconds) = head.headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()) {
+            refusal.details.retry_after_seconds = seconds.parse().ok();
+        }
+        Err(Error::Refused(head.status, refusal))
+    }
+
+    async fn send(&mut self, path: &str, encoding: &str) -> Result<Response<Incoming>, Error> {
         if self.access.has_changed().unwrap_or(false) {
             self.hang_up();
         }
         let kubeconfig = self.access.borrow_and_update().kubeconfig.clone();
         if let Some(open) = &mut self.connection
             && open.sender.ready().await.is_ok()
-            && let Ok(answer) = open.send(&kubeconfig, path).await
+            && let Ok(answer) = open.send(&kubeconfig, path, encoding).await
         {
             return Ok(answer);
         }
         self.hang_up();
         let connection = self.connect(&kubeconfig).await?;
-        self.connection.insert(connection).send(&kubeconfig, path).await
+        self.connection.insert(connection).send(&kubeconfig, path, encoding).await
     }
 
     async fn connect(&self, kubeconfig: &Kubeconfig) -> Result<Connection, Error> {
@@ -96,6 +123,8 @@ impl Client {
             (&kubeconfig.server, kubeconfig.credentials.as_ref().map_err(unusable)?);
         let hop = Hop::Origin(server.target.clone());
         let mut stream = self.dialer.open(server).await?;
+        let checked = SockRef::from(stream.socket().tcp()).set_tcp_keepalive(&KEEPALIVE);
+        checked.map_err(|error| Failure::io(hop.clone(), Phase::Dial, &error))?;
         if server.tls {
             let tls = tls::connector(credentials).map_err(|why| unusable(&why))?;
             stream = tls.connect(stream, &server.name, &hop, TIMEOUT).await?;
@@ -113,10 +142,12 @@ impl Connection {
         &mut self,
         kubeconfig: &Kubeconfig,
         path: &str,
+        encoding: &str,
     ) -> Result<Response<Incoming>, Error> {
         let mut request = Request::get(format!("{}{path}", kubeconfig.server.prefix))
             .header(HOST, kubeconfig.server.target.to_string())
             .header(ACCEPT, "application/json")
+            .header(ACCEPT_ENCODING, encoding)
             .header(USER_AGENT, concat!("firsthop/", env!("CARGO_PKG_VERSION")));
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, format!("Bearer {token}"));
@@ -130,22 +161,22 @@ impl Connection {
     }
 }
 
+/// Waits up to `limit` for more of the body. Gives `None` at its end.
+pub async fn next_piece(body: &mut Incoming, limit: Duration) -> Result<Option<Bytes>, Error> {
+    let frame = timeout(limit, body.frame()).await.map_err(|_| Error::Silent(limit))?;
+    let frame = frame.transpose().map_err(|_| Error::Dropped)?;
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+}
+
 /// Appends the body's next piece to `buffer`. Says whether there was one.
 pub async fn read_more(
     body: &mut Incoming,
     buffer: &mut Vec<u8>,
     limit: Duration,
 ) -> Result<bool, Error> {
-    let frame = timeout(limit, body.frame()).await.map_err(|_| Error::silent(limit))?;
-    let Some(frame) = frame.transpose().map_err(|_| Error::Dropped)? else { return Ok(false) };
-    buffer.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-    if buffer.len() > MAX_BODY {
-        return Err(Error::misbehaved(format_args!(
-            "sent more than {} MiB at once",
-            MAX_BODY >> 20
-        )));
-    }
-    Ok(true)
+    let Some(piece) = next_piece(body, limit).await? else { return Ok(false) };
+    buffer.extend_from_slice(&piece);
+    if buffer.len() > MAX_OBJECT { Err(Error::oversized()) } else { Ok(true) }
 }
 
 pub async fn read_all(mut body: Incoming) -> Result<Vec<u8>, Error> {
@@ -165,8 +196,28 @@ impl Error {
         Self::Misbehaved(why.to_string())
     }
 
-    fn silent(limit: Duration) -> Self {
-        Self::misbehaved(format_args!("silent for {limit:?}"))
+    pub fn garbled() -> Self {
+        Self::misbehaved("sent something other than its objects")
+    }
+
+    pub fn oversized() -> Self {
+        Self::misbehaved(format_args!("sent an object of more than {} MiB", MAX_OBJECT >> 20))
+    }
+
+    /// Whether the same request would fail again, so that only a new list can help.
+    pub fn needs_new_list(&self) -> bool {
+        match self {
+            Self::Refused(StatusCode::GONE | StatusCode::BAD_REQUEST, _) => true,
+            Self::Refused(_, refusal) => refusal.details.is_from_the_future(),
+            Self::Content(_) | Self::TooLarge | Self::Misbehaved(_) => true,
+            Self::Credentials(_) | Self::Unreachable(_) | Self::Dropped | Self::Silent(_) => false,
+        }
+    }
+
+    /// How long the server has asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let Self::Refused(_, refusal) = self else { return None };
+        refusal.details.retry_after_seconds.map(Duration::from_secs)
     }
 
     fn credentials(kubeconfig: &Kubeconfig, why: impl Display) -> Self {
@@ -178,8 +229,9 @@ impl Error {
         let text = match self {
             Self::Credentials(why) | Self::Content(why) => return why.clone(),
             Self::Unreachable(failure) => return format!("cannot reach the API: {failure}"),
-            Self::Refused(status, message) if message.is_empty() => format!("answered {status}"),
-            Self::Refused(status, message) => format!("answered {status}: {message}"),
+            Self::Refused(status, why) if why.message.is_empty() => format!("answered {status}"),
+            Self::Refused(status, why) => format!("answered {status}: {}", why.message),
+            Self::Silent(limit) => format!("silent for {limit:?}"),
             Self::TooLarge => return too_large(),
             Self::Dropped => "dropped the connection".into(),
             Self::Misbehaved(why) => why.clone(),

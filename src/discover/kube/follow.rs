@@ -1,46 +1,61 @@
 //! Keeps one kind of object in step. No failure takes anything out of the table.
 //!
-//! A watch that ends or drops once is resumed. After anything worse, such as a 410 or silence, a
-//! whole new list replaces the old one. Attempts start at most 8 s apart, or 5 minutes apart for
+//! A watch or a list that fails is resumed where it stopped, and a new list is asked for only when
+//! the API can no longer go on from there. Attempts back off to about 8 s apart, or 5 minutes for
 //! what is unlikely to mend soon, such as an optional resource that the cluster lacks.
 
-use std::hash::{BuildHasher as _, RandomState};
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use http::StatusCode;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use hyper::body::Incoming;
+use percent_encoding::{NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::client::{self, Client, Error, TIMEOUT};
-use super::objects::{Change, Event, Kind, List, Object, Refusal};
-use super::update::{MAX_SIZE, Update, size_of_object};
+use super::list::Page;
+use super::objects::{Change, Event, Kind, Object, Refusal};
+use super::pace::{self, FIRST_DELAY, MAX_DELAY, MAX_REST};
+use super::update::{MAX_SIZE, Update};
 use crate::discover::status::Health;
-use crate::node::facts::{Fact, Facts};
+use crate::target::Host;
 
-/// About 1 MiB of Nodes.
+/// About 1 MiB of Nodes. It counts only while the server has no watch cache to answer from.
 const PAGE: usize = 100;
-/// Bookmarks come only once a minute, so a watch that is quiet and one that is dead look alike for
-/// longer than Nodes may be out of step. The server is asked to end it in good time instead.
-const NODE_WATCH: Duration = Duration::from_secs(12);
-const OTHER_WATCH: Duration = Duration::from_mins(5);
+/// The least time that a watch is asked to last.
+const WATCH: Duration = Duration::from_mins(5);
+/// A cluster in which anything happens sends a bookmark every minute.
+const QUIET: Duration = Duration::from_secs(90);
 /// The API server forgets a list that is not fetched to its end in about this time.
 const LIST_TIMEOUT: Duration = Duration::from_mins(5);
-const FIRST_DELAY: Duration = Duration::from_millis(250);
-const MAX_DELAY: Duration = Duration::from_secs(8);
-/// For what is not expected to mend soon.
-const MAX_REST: Duration = Duration::from_mins(5);
 
 pub struct Follower {
     kind: Kind,
     client: Client,
     updates: mpsc::Sender<Update>,
-    /// Tells the other kinds, whose watches are long, that Nodes have seen the API return.
-    recovered: watch::Sender<()>,
+    shared: Arc<Shared>,
     /// Where the next watch starts. `None` calls for a list.
     version: Option<String>,
+    /// The pages so far of a list that is not yet whole.
+    listed: Page,
+    /// Whether something has failed since the server last showed that it has our version.
+    is_in_doubt: bool,
+    /// Nothing is asked before this time, whatever else happens.
+    not_before: Instant,
     health: Health,
+}
+
+/// What the follower of Nodes tells those of the other kinds.
+#[derive(Default)]
+pub struct Shared {
+    /// The API has returned from an outage.
+    recovered: watch::Sender<()>,
+    /// How many were last listed, which is about how many instances ask this API.
+    nodes: AtomicUsize,
 }
 
 impl Follower {
@@ -48,9 +63,19 @@ impl Follower {
         kind: Kind,
         client: Client,
         updates: mpsc::Sender<Update>,
-        recovered: watch::Sender<()>,
+        shared: Arc<Shared>,
     ) -> Self {
-        Self { kind, client, updates, recovered, version: None, health: Health::Waiting }
+        Self {
+            kind,
+            client,
+            updates,
+            shared,
+            version: None,
+            listed: Page::default(),
+            is_in_doubt: false,
+            not_before: Instant::now(),
+            health: Health::Waiting,
+        }
     }
 
     pub async fn list_once(mut self) {
@@ -60,12 +85,13 @@ impl Follower {
     }
 
     pub async fn follow(mut self) {
-        let mut recovered = self.recovered.subscribe();
+        let mut recovered = self.shared.recovered.subscribe();
         let mut delay = FIRST_DELAY;
         loop {
             tokio::select! {
                 _ = recovered.changed(), if self.kind != Kind::Nodes => {
                     self.client.hang_up();
+                    // Their lists are as cheap as a check of the version would be.
                     (self.version, delay) = (None, FIRST_DELAY);
                 }
                 next = self.round(delay) => delay = next,
@@ -73,68 +99,90 @@ impl Follower {
         }
     }
 
-    /// One watch, with a list before it if need be. Rounds start at least `delay` apart, less some
-    /// jitter. Gives the next round's delay.
-    async fn round(&mut self, delay: Duration) -> Duration {
-        let mut started = Instant::now();
-        let mut longest = MAX_DELAY;
-        if let Err(error) = self.watch().await {
-            self.client.hang_up();
-            let routine = matches!(error, Error::Dropped | Error::Refused(StatusCode::GONE, _));
-            // After anything worse than one drop, the cluster may have been restored or replaced.
-            if !matches!(error, Error::Dropped) || delay > FIRST_DELAY {
-                self.version = None;
-            }
-            if !routine && matches!(error, Error::Refused(..) | Error::TooLarge) {
-                // The time that a list took before such an end is no sign of health.
-                started = Instant::now();
-            }
-            let health = self.diagnose(&error);
-            if matches!(error, Error::Credentials(_) | Error::TooLarge)
-                || matches!(health, Health::Unavailable(_))
-            {
-                longest = MAX_REST;
-            }
-            if !routine || delay >= MAX_DELAY {
-                self.report(health).await;
-            }
-        }
-        // A round that lasted was a healthy watch, so the next one starts at once.
-        if started.elapsed() > MAX_DELAY {
+    /// One watch, with a list before it if need be, and then a pause of at least `delay` unless all
+    /// went well. Gives the next round's delay.
+    async fn round(&mut self, mut delay: Duration) -> Duration {
+        sleep_until(self.not_before).await;
+        let (began, outcome) = match self.open_watch().await {
+            Ok(body) => (Instant::now(), self.read_watch(body).await),
+            Err(error) => (Instant::now(), Err(error)),
+        };
+        if outcome.is_ok() && began.elapsed() >= WATCH {
             return FIRST_DELAY;
+        } else if began.elapsed() > MAX_DELAY {
+            delay = FIRST_DELAY;
         }
-        let jitter = (RandomState::new().hash_one(()) % 256) as u32;
+        let turn = pace::turn(self.shared.nodes.load(Ordering::Relaxed));
+        let longest = match outcome {
+            Ok(()) => MAX_DELAY,
+            Err(error) => {
+                if let Some(asked) = error.retry_after() {
+                    self.not_before = Instant::now() + pace::jittered(asked.min(MAX_REST)) + turn;
+                }
+                self.note_failure(&error, delay).await
+            }
+        };
         let mut access = self.client.access.clone();
         tokio::select! {
-            () = sleep_until(started + delay - delay * jitter / 1024) => longest.min(delay * 2),
+            () = sleep(pace::jittered(delay) + turn) => longest.min(delay * 2),
             Ok(()) = access.changed() => FIRST_DELAY,
         }
     }
 
-    async fn watch(&mut self) -> Result<(), Error> {
+    /// Gives the longest delay that suits `error`.
+    async fn note_failure(&mut self, error: &Error, delay: Duration) -> Duration {
+        let health = self.diagnose(error);
+        let is_unavailable = matches!(health, Health::Unavailable(_));
+        self.client.hang_up();
+        self.is_in_doubt = true;
+        if error.needs_new_list() || is_unavailable {
+            (self.version, self.listed) = (None, Page::default());
+        }
+        let is_routine = matches!(error, Error::Dropped | Error::Refused(StatusCode::GONE, _));
+        if !is_routine || delay >= MAX_DELAY {
+            self.report(health).await;
+        }
+        let will_last = is_unavailable || matches!(error, Error::Credentials(_) | Error::TooLarge);
+        if will_last { MAX_REST } else { MAX_DELAY }
+    }
+
+    async fn open_watch(&mut self) -> Result<Incoming, Error> {
         if self.version.is_none() {
             let late =
                 |_| Error::misbehaved(format_args!("did not end a list in {LIST_TIMEOUT:?}"));
             self.version = Some(timeout(LIST_TIMEOUT, self.list()).await.map_err(late)??);
+            self.is_in_doubt = false;
         }
-        let (length, silence) = match self.kind {
-            Kind::Nodes => (NODE_WATCH, TIMEOUT),
-            _ => (OTHER_WATCH, OTHER_WATCH + TIMEOUT),
-        };
         let mut path = format!(
             "{}?watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
             self.kind.path(),
-            length.as_secs(),
-            utf8_percent_encode(self.version.as_deref().unwrap_or_default(), NON_ALPHANUMERIC),
+            pace::jittered(WATCH).as_secs() + 1,
+            escaped(self.version.as_deref().unwrap_or_default()),
         );
         if self.kind == Kind::KubeadmConfig {
             path.push_str("&fieldSelector=metadata.name%3Dkubeadm-config");
         }
-        let mut body = self.client.get(&path).await?;
+        let body = self.client.get(&path).await?;
         self.report(Health::InStep).await;
+        Ok(body)
+    }
 
-        let (mut buffer, mut searched) = (Vec::new(), 0);
-        while client::read_more(&mut body, &mut buffer, silence).await? {
+    async fn read_watch(&mut self, mut body: Incoming) -> Result<(), Error> {
+        let (began, mut buffer, mut searched) = (Instant::now(), Vec::new(), 0);
+        loop {
+            let patience = match self.kind {
+                Kind::Nodes if self.is_in_doubt => TIMEOUT,
+                Kind::Nodes => QUIET,
+                _ => 2 * WATCH,
+            };
+            match client::read_more(&mut body, &mut buffer, patience).await {
+                Ok(true) => {}
+                Ok(false) => return self.event(&buffer).await,
+                Err(Error::Silent(_)) if began.elapsed() < 2 * WATCH => {
+                    self.check_version().await?
+                }
+                Err(error) => return Err(error),
+            }
             let end = buffer[searched..].iter().rposition(|&byte| byte == b'\n');
             let whole = end.map_or(0, |end| searched + end + 1);
             for line in buffer[..whole].split(|&byte| byte == b'\n') {
@@ -143,7 +191,19 @@ impl Follower {
             buffer.drain(..whole);
             searched = buffer.len();
         }
-        self.event(&buffer).await
+    }
+
+    /// A watch is just as quiet on a server that hangs, and on a cluster that has been restored to
+    /// a time before our version. An empty list from the watch cache fails on both.
+    async fn check_version(&mut self) -> Result<(), Error> {
+        let path = format!(
+            "{}?fieldSelector=metadata.name%3D-&resourceVersionMatch=NotOlderThan&resourceVersion={}",
+            self.kind.path(),
+            escaped(self.version.as_deref().unwrap_or_default()),
+        );
+        client::read_all(self.client.another().get(&path).await?).await?;
+        self.is_in_doubt = false;
+        Ok(())
     }
 
     async fn event(&mut self, line: &[u8]) -> Result<(), Error> {
@@ -153,28 +213,30 @@ impl Follower {
         let Event { change, object } = match parse::<Event<Object>>(line) {
             Ok(event) if event.change != Change::Error => event,
             other => {
-                let Event { change, object: Refusal { code, message } } = parse(line)?;
-                return Err(match (change, other, StatusCode::from_u16(code)) {
-                    (Change::Error, _, Ok(status)) => Error::Refused(status, message),
-                    (_, other, _) => other.err().unwrap_or(Error::Misbehaved(message)),
+                let Event::<Refusal> { change, object: refusal } = parse(line)?;
+                return Err(match (change, other, StatusCode::from_u16(refusal.code)) {
+                    (Change::Error, _, Ok(status)) => Error::Refused(status, refusal),
+                    (_, other, _) => other.err().unwrap_or(Error::Misbehaved(refusal.message)),
                 });
             }
         };
         let (version, from) =
             (object.metadata.resource_version.clone(), self.kind.provenance(&object));
         if change != Change::Bookmark {
-            let facts = if change == Change::Deleted { Vec::new() } else { self.facts(object)? };
+            let facts = match change {
+                Change::Deleted => Vec::new(),
+                _ => self.kind.facts(object, &self.server()).map_err(Error::Content)?,
+            };
             self.send(Update::Changed(self.kind, from, facts)).await;
         }
-        self.version = Some(version);
+        (self.version, self.is_in_doubt) = (Some(version), false);
         Ok(())
     }
 
     /// Gives the version to watch from. Only a whole list replaces what is known.
     async fn list(&mut self) -> Result<String, Error> {
-        let (mut facts, mut next_page, mut size) = (Facts::default(), String::new(), 0);
         loop {
-            let page = self.page(&next_page).await;
+            let page = self.next_page().await;
             if self.kind != Kind::Nodes
                 && page
                     .as_ref()
@@ -182,54 +244,49 @@ impl Follower {
             {
                 self.send(Update::Withheld(self.kind)).await;
             }
-            let List { metadata, items } = page?;
+            let Page { metadata, facts, size } = page?;
+            let previous = mem::replace(&mut self.listed.metadata, metadata);
             // The least that a page counts for ends a list of empty pages too.
-            let least = size + PAGE;
-            for object in items.into_iter().flatten() {
-                let (from, found) = (self.kind.provenance(&object), self.facts(object)?);
-                size += size_of_object(&found);
-                facts.0.extend((!found.is_empty()).then_some((from, found)));
-            }
-            size = size.max(least);
-            if size > MAX_SIZE {
+            self.listed.size += size.max(PAGE);
+            self.listed.facts.0.extend(facts.0);
+            if self.listed.size > MAX_SIZE {
                 return Err(Error::TooLarge);
-            }
-            if metadata.next_page.is_empty() {
-                self.send(Update::Listed(self.kind, facts)).await;
-                return Ok(metadata.resource_version);
-            }
-            if metadata.next_page == next_page {
+            } else if self.listed.metadata.next_page.is_empty() {
+                break;
+            } else if self.listed.metadata.next_page == previous.next_page {
                 return Err(Error::misbehaved("sent the same page twice"));
             }
-            next_page = metadata.next_page;
         }
+        let Page { metadata, facts, .. } = mem::take(&mut self.listed);
+        if self.kind == Kind::Nodes {
+            self.shared.nodes.store(facts.0.len(), Ordering::Relaxed);
+        }
+        self.send(Update::Listed(self.kind, facts)).await;
+        Ok(metadata.resource_version)
     }
 
-    async fn page(&mut self, token: &str) -> Result<List, Error> {
-        let path = self.kind.path();
+    async fn next_page(&mut self) -> Result<Page, Error> {
+        let (path, server) = (self.kind.path(), self.server());
         if self.kind == Kind::KubeadmConfig {
             // A kubelet may get this one object, but not list it.
-            let object = match self.client.get(&format!("{path}/kubeadm-config")).await {
-                Err(Error::Refused(StatusCode::NOT_FOUND, _)) => None,
-                body => Some(parse(&client::read_all(body?).await?)?),
-            };
-            return Ok(List { metadata: Default::default(), items: object.map(|it| vec![it]) });
+            let mut page = Page::default();
+            match self.client.get(&format!("{path}/kubeadm-config")).await {
+                Err(Error::Refused(StatusCode::NOT_FOUND, _)) => {}
+                body => page.add(parse(&client::read_all(body?).await?)?, self.kind, &server)?,
+            }
+            return Ok(page);
         }
-        let mut path = format!("{path}?limit={PAGE}");
-        if !token.is_empty() {
-            path = format!("{path}&continue={}", utf8_percent_encode(token, NON_ALPHANUMERIC));
-        }
-        let page: List = parse(&client::read_all(self.client.get(&path).await?).await?)?;
-        // Any JSON object would pass for an empty list.
-        if page.items.is_none() && page.metadata.resource_version.is_empty() {
-            return Err(Error::misbehaved("answered with something other than a list"));
-        }
-        Ok(page)
+        let path = match self.listed.metadata.next_page.as_str() {
+            // The watch cache answers for version 0, which spares etcd. If it lags, the watch that
+            // follows brings what it lacked.
+            "" => format!("{path}?limit={PAGE}&resourceVersion=0"),
+            token => format!("{path}?limit={PAGE}&continue={}", escaped(token)),
+        };
+        Page::read(self.client.get_encoded(&path, "gzip").await?, self.kind, server).await
     }
 
-    fn facts(&self, object: Object) -> Result<Vec<Fact>, Error> {
-        let access = self.client.access.borrow();
-        self.kind.facts(object, &access.kubeconfig.server.target.host).map_err(Error::Content)
+    fn server(&self) -> Host {
+        self.client.access.borrow().kubeconfig.server.target.host.clone()
     }
 
     fn diagnose(&self, error: &Error) -> Health {
@@ -253,7 +310,7 @@ impl Follower {
         }
         let was_down = matches!(self.health, Health::Down(_));
         if self.kind == Kind::Nodes && was_down && health == Health::InStep {
-            self.recovered.send_replace(());
+            self.shared.recovered.send_replace(());
         }
         self.health = health.clone();
         self.send(Update::Health(self.kind, health)).await;
@@ -266,6 +323,9 @@ impl Follower {
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(bytes)
-        .map_err(|_| Error::misbehaved("sent something other than its objects"))
+    serde_json::from_slice(bytes).map_err(|_| Error::garbled())
+}
+
+fn escaped(text: &str) -> PercentEncode<'_> {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
 }

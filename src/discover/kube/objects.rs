@@ -18,13 +18,6 @@ pub enum Kind {
 }
 
 #[derive(Deserialize)]
-pub struct List {
-    #[serde(default)]
-    pub metadata: Metadata,
-    pub items: Option<Vec<Object>>,
-}
-
-#[derive(Deserialize)]
 pub struct Event<T> {
     #[serde(rename = "type")]
     pub change: Change,
@@ -42,11 +35,32 @@ pub enum Change {
 }
 
 /// The body of a refusal.
-#[derive(Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Refusal {
     pub code: u16,
     pub message: String,
+    pub details: Details,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Details {
+    pub retry_after_seconds: Option<u64>,
+    causes: Vec<Cause>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Cause {
+    reason: String,
+}
+
+impl Details {
+    /// Whether the version that was asked for is newer than any that the cluster has.
+    pub fn is_from_the_future(&self) -> bool {
+        self.causes.iter().any(|cause| cause.reason == "ResourceVersionTooLarge")
+    }
 }
 
 /// An object of any [`Kind`].

@@ -183,16 +183,68 @@ fn no_failure_of_the_api_empties_the_table() {
 }
 
 #[test]
-fn dropped_watch_is_resumed_and_a_silent_one_replaced() {
+fn failed_watch_is_resumed_and_only_a_version_that_is_gone_costs_a_list() {
     let (parent, api) = (Parent::accepting(), Api::start(None));
     let (proxy, mut watch) = api.followed(&parent);
     watch.send_chunk(event("ADDED", node_object(2)));
     eventually("the new Node counts", || is_direct(&proxy, 2));
 
     watch.reset();
+    api.answer("watch=true", "503 Service Unavailable", json!({}));
+    api.answer("watch=true", "403 Forbidden", json!({}));
+    // A cluster that has been restored takes a watch from its future, and then says nothing.
     let _silent = api.watch(2);
-    api.list(&[1, 2, 3]);
-    eventually("it is in step again", || is_direct(&proxy, 3));
+    let future = json!({"details": {"causes": [{"reason": "ResourceVersionTooLarge"}]}});
+    api.answer("NotOlderThan&resourceVersion=2", "504 Gateway Timeout", future);
+    api.list(&[1, 3]);
+    eventually("it is in step again", || is_direct(&proxy, 3) && !is_direct(&proxy, 2));
+}
+
+#[test]
+fn retry_after_is_waited_out_and_the_same_request_follows() {
+    let (parent, api) = (Parent::accepting(), Api::start(None));
+    let (proxy, mut watch) = api.followed(&parent);
+    let waits = |query: &str, refuse: &mut dyn FnMut()| {
+        let began = Instant::now();
+        refuse();
+        let next = api.expect(query).1;
+        assert!(began.elapsed() >= Duration::from_secs(3), "{query} came too soon");
+        next
+    };
+    let busy = |wire: &mut Wire| _ = wire.respond("429 Too Many Requests", &["Retry-After: 3"], "");
+
+    let in_watch = event("ERROR", json!({"code": 429, "details": {"retryAfterSeconds": 3}}));
+    let mut next = waits("watch=true", &mut || _ = watch.send_chunk(&in_watch));
+    waits("watch=true", &mut || busy(&mut next)).respond("410 Gone", &[], "");
+    let first = json!({"metadata": {"continue": "next"}, "items": [node_object(2)]});
+    api.answer("limit=", "200 OK", first);
+    let mut next = api.expect("continue=next").1;
+    let last = json!({"items": [node_object(3)]}).to_string();
+    waits("continue=next", &mut || busy(&mut next)).respond("200 OK", &[], last);
+
+    eventually("both pages count", || is_direct(&proxy, 2) && is_direct(&proxy, 3));
+}
+
+#[test]
+fn list_comes_compressed_from_the_watch_cache_and_inflates_only_so_far() {
+    let (parent, api) = (Parent::accepting(), Api::start(None));
+    let (proxy, mut watch) = api.followed(&parent);
+    let answer = |items: &[String]| {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        write!(gzip, r#"{{"items":[{}]}}"#, items.join(",")).unwrap();
+        let (request, mut wire) = api.expect("limit=100&resourceVersion=0");
+        assert_eq!(request.head.field("accept-encoding"), Some("gzip"));
+        wire.respond("200 OK", &["Content-Encoding: gzip"], gzip.finish().unwrap());
+        wire
+    };
+    let padded = |network, mib: usize| format!("{}{}", " ".repeat(mib << 20), node_object(network));
+
+    watch.send_chunk(event("ERROR", json!({"code": 410})));
+    let _wire = answer(&[padded(2, 17)]);
+    proxy.wait_for(|line| line.mentions("an object of more than 16 MiB"));
+    assert!(is_direct(&proxy, 1) && !is_direct(&proxy, 2));
+    let _wire = answer(&[padded(2, 9), padded(3, 9)]);
+    eventually("the list counts", || is_direct(&proxy, 2) && is_direct(&proxy, 3));
 }
 
 #[test]
