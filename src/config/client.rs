@@ -22,8 +22,11 @@ pub fn client_address(listeners: &[Listen]) -> Option<SocketAddr> {
 }
 
 /// The variables, in both cases, for a client of the proxy at `url`.
+///
+/// kubeadm copies them into the API server, which finds a webhook's `name.namespace.svc` only if it
+/// dials that by itself. `.cluster.local` is left to firsthop, which can look such names up.
 pub fn client_variables(url: &str) -> Vec<(String, String)> {
-    let direct = format!("localhost,127.0.0.1,127.0.0.0/8,::1,{METADATA}");
+    let direct = format!("localhost,127.0.0.1,127.0.0.0/8,::1,{METADATA},.svc");
     [("HTTP_PROXY", url), ("HTTPS_PROXY", url), ("NO_PROXY", &direct)]
         .into_iter()
         .flat_map(|(name, value)| {

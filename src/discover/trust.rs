@@ -87,7 +87,8 @@ fn learn(learned: &mut Learned, provenance: &Provenance, facts: &[&Fact]) {
     for &fact in facts {
         let (hosts, ports) = match fact {
             Fact::Host(Host::Ip(ip)) | Fact::InternalIp(ip) if is_this_host(*ip) => continue,
-            Fact::Host(host) => (host.clone().into(), any),
+            Fact::ProxiedServer(Host::Ip(ip)) if is_this_host(*ip) => continue,
+            Fact::Host(host) | Fact::ProxiedServer(host) => (host.clone().into(), any),
             Fact::Domain(name) => (Hosts::Domain(name.clone()), any),
             Fact::Pods(net) | Fact::Services(net) | Fact::Subnet(net) => {
                 (Hosts::Net(net.trunc()), any)
@@ -102,9 +103,12 @@ fn learn(learned: &mut Learned, provenance: &Provenance, facts: &[&Fact]) {
             (Fact::Subnet(_), other) => Origin::Attached(other.to_string().into()),
             _ => discovered.clone(),
         };
+        // Between rules for the same host, the one that sends it upstream wins.
+        let action =
+            if matches!(fact, Fact::ProxiedServer(_)) { Action::Upstream } else { Action::Direct };
         learned.rules.extend(ports.iter().map(|&port| {
             let pattern = Pattern { hosts: hosts.clone(), port };
-            Arc::new(Rule { pattern, action: Action::Direct, origin: origin.clone() })
+            Arc::new(Rule { pattern, action, origin: origin.clone() })
         }));
         match fact {
             Fact::Pods(net) => learned.pod_networks.push(*net),

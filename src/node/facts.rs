@@ -22,6 +22,8 @@ pub struct Facts(pub BTreeMap<Provenance, Vec<Fact>>);
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     Host(#[serde(with = "as_text")] Host),
+    /// A server that this node's agent is meant to reach by the proxy, whatever else is known of it.
+    ProxiedServer(#[serde(with = "as_text")] Host),
     Domain(#[serde(with = "as_text")] Name),
     Pods(
         #[serde(serialize_with = "as_text::serialize", deserialize_with = "stored_network")] IpNet,
@@ -46,8 +48,11 @@ pub type Reader = fn(&str) -> Result<Fact, &'static str>;
 impl Fact {
     /// From a name, an address, either with a port, or a URL.
     pub fn host(text: &str) -> Result<Self, &'static str> {
-        let host = split_port(UrlParts::of(text).authority).and_then(|(host, _)| host.parse());
-        host.map(Self::Host).map_err(|_| "a name or an address")
+        host(text).map(Self::Host)
+    }
+
+    pub fn proxied_server(text: &str) -> Result<Self, &'static str> {
+        host(text).map(Self::ProxiedServer)
     }
 
     pub fn domain(text: &str) -> Result<Self, &'static str> {
@@ -106,6 +111,11 @@ pub struct Setting<'a> {
 
 pub fn values(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(|value| value.trim().trim_matches(['"', '\''])).filter(|it| !it.is_empty())
+}
+
+pub fn host(text: &str) -> Result<Host, &'static str> {
+    let host = split_port(UrlParts::of(text).authority).and_then(|(host, _)| host.parse());
+    host.map_err(|_| "a name or an address")
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -40,7 +40,7 @@ impl Inventory {
             let services =
                 Manager::ALL.map(|it| it.services(&mut node.files, |found| found == name));
             let programs =
-                services.iter().flatten().map(|it| Program::of_service(it, &mut node.files));
+                services.iter().flatten().flat_map(|it| Program::of_service(it, &mut node.files));
             let programs = programs.collect();
             node.admit(programs);
         }

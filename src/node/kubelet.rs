@@ -1,16 +1,26 @@
-//! The kubelet's configuration: all that a worker's disk says of the cluster's Services.
+//! The kubelet's configuration: all that a worker's disk says of its API server and its Services.
 
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::facts::{Fact, Facts, Setting};
 use super::files::Files;
+use super::flags;
+use super::kubeconfig::Kubeconfig;
+use super::service::Service;
 use crate::route::Provenance;
 use crate::target::Host;
 
+pub const SERVICE: &str = "kubelet";
+/// Those of kubeadm, and then that of EKS, AKS and GKE.
+const KUBECONFIGS: [&str; 3] = [
+    "/etc/kubernetes/kubelet.conf",
+    "/etc/kubernetes/bootstrap-kubelet.conf",
+    "/var/lib/kubelet/kubeconfig",
+];
 const DNS: &str = "clusterDNS";
 
 #[derive(Default, Deserialize)]
@@ -29,6 +39,19 @@ pub fn read(files: &mut Files, file: &Path, facts: &mut Facts) {
     for list in dns.iter().flatten() {
         facts.add_setting(files, Setting { key: DNS, list, file }, Fact::host);
     }
+}
+
+/// The API servers that the kubelet dials. A script may hide its flags, so the usual files count too.
+pub fn api_servers(service: &Service, files: &mut Files) -> Vec<Host> {
+    let flags = service.commands().flat_map(|command| flags::parse(command));
+    let given = flags.filter(|(name, _)| ["kubeconfig", "bootstrap-kubeconfig"].contains(name));
+    servers_in(files, given.map(|(_, path)| path).chain(KUBECONFIGS).map(PathBuf::from))
+}
+
+/// A kubeconfig with a `proxy-url` pays no heed to the variables, and so does not count.
+pub fn servers_in(files: &mut Files, kubeconfigs: impl IntoIterator<Item = PathBuf>) -> Vec<Host> {
+    let read = kubeconfigs.into_iter().filter_map(|path| Kubeconfig::read(files, &path));
+    read.filter(|it| !it.server.proxied).map(|it| it.server.target.host).collect()
 }
 
 /// The distribution's default range for Services, unless `facts` name another or put the DNS

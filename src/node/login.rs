@@ -9,6 +9,8 @@ use super::shell::Shell;
 use super::variables::assignment;
 
 const PAM_ENVIRONMENT: &str = "/etc/environment";
+/// SUSE exports what this file sets only if it also says `PROXY_ENABLED="yes"`.
+const SUSE: &str = "/etc/sysconfig/proxy";
 /// Marks what only a running shell could work out. No real variable can hold this character.
 const UNKNOWN: &str = "\0";
 
@@ -16,7 +18,7 @@ const UNKNOWN: &str = "\0";
 pub fn proxy_variables(files: &mut Files) -> Vec<ProxyVariables> {
     let scripts = files.list("/etc/profile.d").into_iter().filter(|name| name.ends_with(".sh"));
     let scripts = scripts.map(|name| Path::new("/etc/profile.d").join(name));
-    let shared = [PAM_ENVIRONMENT, "/etc/sysconfig/proxy"].map(PathBuf::from);
+    let shared = [PAM_ENVIRONMENT, SUSE].map(PathBuf::from);
     let paths = shared.into_iter().chain(scripts).filter(|path| path != Path::new(PROFILE));
     paths.map(|path| read(files, &path)).collect()
 }
@@ -28,6 +30,10 @@ fn read(files: &mut Files, path: &Path) -> ProxyVariables {
     }
     let mut shell = Shell::marking_unknown(UNKNOWN);
     shell.run(files, &text, path);
+    let is_enabled = shell.variables.get("PROXY_ENABLED").is_some_and(|it| it.value == "yes");
+    if path == Path::new(SUSE) && !is_enabled {
+        shell.variables.clear();
+    }
     // Part of a URL would name the wrong proxy or user, and part of an entry would bypass too much.
     for (_, list) in shell.variables.iter_mut().filter(|(name, _)| LISTS.contains(&name.as_str())) {
         let known: Vec<_> = list.value.split(',').filter(|it| !it.contains(UNKNOWN)).collect();
@@ -90,6 +96,16 @@ mod tests {
             (". $HOME/etc/corp", ""),
         ] {
             assert_eq!(read_as("/etc/profile.d/a.sh", script), expected, "{script}");
+        }
+    }
+
+    #[test]
+    fn suses_file_counts_only_while_it_is_enabled() {
+        for (switch, expected) in
+            [("PROXY_ENABLED=\"yes\"", "http://p .a"), ("PROXY_ENABLED=\"no\"", ""), ("", "")]
+        {
+            let text = format!("{switch}\nHTTPS_PROXY=\"http://p\"\nNO_PROXY=\".a\"\n");
+            assert_eq!(read_as(SUSE, &text), expected, "{switch}");
         }
     }
 

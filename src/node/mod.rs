@@ -12,13 +12,16 @@ pub mod variables;
 pub mod distribution;
 pub mod facts;
 pub mod helm;
+mod k0s;
 pub mod kubeadm;
 pub mod kubeconfig;
-mod kubelet;
+pub mod kubelet;
+mod microk8s;
 pub mod rancher;
 pub mod reading;
 pub mod registries;
 pub mod static_pod;
+mod system_agent;
 
 // Who has which proxy variables, and what they mean.
 pub mod docker;

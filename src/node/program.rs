@@ -2,29 +2,42 @@
 
 use std::path::Path;
 
+use super::distribution::Distribution;
 use super::files::Files;
 use super::go_proxy::NoProxy;
-use super::known_services::RUNTIMES;
-use super::proxy_variables::{FOR_CONTAINERD, ProxyVariable, ProxyVariables};
+use super::known_services::{self, RUNTIMES};
+use super::proxy_variables::{self, FOR_CONTAINERD, ProxyVariable, ProxyVariables};
 use super::rancher::{Installation, Role};
-use super::service::Service;
-use super::{docker, static_pod};
+use super::service::{Misread, Service};
+use super::{flags, k0s, microk8s, static_pod};
 
 const ADDRESS_TYPES: &str = "kubelet-preferred-address-types=";
 
 pub struct Program {
     pub kind: ProgramKind,
     pub variables: ProxyVariables,
-    /// Whether it dials kubelets by their Nodes' names rather than their addresses.
-    pub dials_names: bool,
+    /// How it dials kubelets, if it is or runs the API server.
+    pub dials: Option<NodeAddress>,
+    /// The proxy variables that its manager does not read as they were written.
+    pub misread: Vec<(String, Misread)>,
     /// What a k3s or RKE2 server adds to `NO_PROXY` by itself.
     appended: String,
+}
+
+/// The kind of a Node's address that an API server prefers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NodeAddress {
+    Name,
+    Internal,
+    External,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ProgramKind {
     /// k3s or RKE2.
     Rancher,
+    /// k0s, which also runs all of Kubernetes and a containerd.
+    K0s,
     /// The kubelet, or kubeadm's API server. These pull no images.
     Kubernetes,
     /// containerd, CRI-O or Docker.
@@ -33,19 +46,31 @@ pub enum ProgramKind {
 
 impl Program {
     fn new(kind: ProgramKind, variables: ProxyVariables) -> Self {
-        Self { kind, variables, dials_names: false, appended: String::new() }
+        Self { kind, variables, dials: None, misread: Vec::new(), appended: String::new() }
     }
 
-    pub fn of_service(service: &Service, files: &mut Files) -> Self {
-        let mut variables = ProxyVariables::of_service(service, "");
-        if service.name == docker::SERVICE {
-            variables = variables.with(docker::proxy_variables(files));
+    fn with_faults_of(self, service: &Service) -> Self {
+        let misread =
+            proxy_variables::misread(service).map(|(name, it)| (name.clone(), it.clone()));
+        Self { misread: misread.collect(), ..self }
+    }
+
+    /// The service and, if that gets variables of its own, its containerd.
+    pub fn of_service(service: &Service, files: &mut Files) -> Vec<Self> {
+        let name = service.name.as_str();
+        let own = ProxyVariables::of_service(service, "");
+        let variables =
+            known_services::overrides(name, files).into_iter().fold(own, ProxyVariables::with);
+        let dials =
+            [k0s::CONTROLLER, microk8s::KUBELITE].contains(&name).then_some(NodeAddress::Internal);
+        if Distribution::of_service(name).is_some_and(|it| it.runs_containerd) {
+            return Self { dials, ..Self::new(ProgramKind::K0s, variables) }
+                .with_faults_of(service)
+                .with_containerd(service);
         }
-        let is_runtime = RUNTIMES.contains(&&*service.name);
-        Self::new(
-            if is_runtime { ProgramKind::Runtime } else { ProgramKind::Kubernetes },
-            variables,
-        )
+        let kind =
+            if RUNTIMES.contains(&name) { ProgramKind::Runtime } else { ProgramKind::Kubernetes };
+        vec![Self { dials, ..Self::new(kind, variables) }.with_faults_of(service)]
     }
 
     /// The service of k3s or RKE2 and, if that gets variables of its own, its containerd.
@@ -54,7 +79,11 @@ impl Program {
         let Some(service) = service else { return Vec::new() };
         let mut main = Self::new(ProgramKind::Rancher, ProxyVariables::of_service(service, ""));
         if *role == Role::Server {
-            main.dials_names = prefers_names(settings.all("kube-apiserver-arg").map(|it| it.list));
+            let is_external =
+                settings.last("flannel-external-ip").is_some_and(|it| flags::is_true(it.list));
+            let usual = if is_external { NodeAddress::External } else { NodeAddress::Internal };
+            let given = preferred_address(settings.all("kube-apiserver-arg").map(|it| it.list));
+            main.dials = Some(given.unwrap_or(usual));
             let ranges = |key, default: &str| {
                 let given: Vec<_> = settings.all(key).map(|setting| setting.list).collect();
                 if given.is_empty() { default.to_owned() } else { given.join(",") }
@@ -63,31 +92,33 @@ impl Program {
             let services = ranges("service-cidr", "10.43.0.0/16,fd00:43::/112");
             main.appended = format!(".svc,.{},{pods},{services}", cluster_domain(installation));
         }
+        main.with_faults_of(service).with_containerd(service)
+    }
 
+    fn with_containerd(mut self, service: &Service) -> Vec<Self> {
         let own = ProxyVariables::of_service(service, FOR_CONTAINERD);
         if own.is_empty() {
-            return vec![main];
+            return vec![self];
         }
-        let appended = if own.has("NO_PROXY") { String::new() } else { main.appended.clone() };
-        let mut variables = main.variables.clone().with(own);
+        let appended = if own.has("NO_PROXY") { String::new() } else { self.appended.clone() };
+        let mut variables = self.variables.clone().with(own);
         variables.owner += "'s containerd";
         // Pulls are now containerd's business, so the service may well do without a proxy.
-        if main.proxies().next().is_none() {
-            main.kind = ProgramKind::Kubernetes;
+        if self.proxies().next().is_none() {
+            self.kind = ProgramKind::Kubernetes;
         }
-        vec![main, Self { appended, ..Self::new(ProgramKind::Runtime, variables) }]
+        vec![self, Self { appended, ..Self::new(ProgramKind::Runtime, variables) }]
     }
 
     /// kubeadm's API server, if this node has its static pod.
     pub fn of_api_server(files: &mut Files) -> Option<Self> {
         let manifest = Path::new(static_pod::API_SERVER);
         let container = static_pod::containers(files, manifest).into_iter().next()?;
-        let flags = container.words().into_iter();
-        let dials_names =
-            !flags.clone().any(|it| it.contains(ADDRESS_TYPES)) || prefers_names(flags);
+        let dials =
+            Some(preferred_address(container.words().into_iter()).unwrap_or(NodeAddress::Name));
         let mut variables = static_pod::proxy_variables(files, manifest);
         variables.owner = "kube-apiserver".into();
-        Some(Self { dials_names, ..Self::new(ProgramKind::Kubernetes, variables) })
+        Some(Self { dials, ..Self::new(ProgramKind::Kubernetes, variables) })
     }
 
     pub fn name(&self) -> &str {
@@ -132,7 +163,11 @@ pub fn first_word(value: &str) -> &str {
     value.split_whitespace().next().unwrap_or_default()
 }
 
-fn prefers_names<'a>(flags: impl Iterator<Item = &'a str>) -> bool {
-    let types = flags.filter_map(|flag| flag.split_once(ADDRESS_TYPES)).last();
-    types.and_then(|(_, types)| types.split(',').next()).is_some_and(|first| !first.ends_with("IP"))
+fn preferred_address<'a>(flags: impl Iterator<Item = &'a str>) -> Option<NodeAddress> {
+    let (_, types) = flags.filter_map(|flag| flag.split_once(ADDRESS_TYPES)).last()?;
+    Some(match types.split(',').next()? {
+        "InternalIP" => NodeAddress::Internal,
+        "ExternalIP" => NodeAddress::External,
+        _ => NodeAddress::Name,
+    })
 }

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use super::service::Service;
+use super::service::{Misread, Service};
 use super::variables::{Variable, Variables};
 use crate::config::ProxyUrl;
+use crate::route::METADATA;
 
 /// The variables that name a proxy, the one that counts most first.
 pub const PROXIES: [&str; 6] =
@@ -13,7 +14,7 @@ pub const PROXIES: [&str; 6] =
 /// The variables that list what is not to be sent to it.
 pub const LISTS: [&str; 2] = ["NO_PROXY", "no_proxy"];
 
-/// k3s and RKE2 give their containerd the variables with this prefix, in place of the plain ones.
+/// k3s, RKE2 and k0s give their containerd the variables with this prefix, in place of the plain ones.
 pub const FOR_CONTAINERD: &str = "CONTAINERD_";
 /// The prefixes under which a service may have proxy variables.
 pub const PREFIXES: [&str; 2] = ["", FOR_CONTAINERD];
@@ -61,6 +62,21 @@ impl ProxyVariables {
         self
     }
 
+    /// Takes out the networks that setup gives to login shells, between the metadata addresses and
+    /// `.svc`. Installers and `sudo -E` pass those on, but the user has not asked to bypass them.
+    pub fn without_setups_ranges(mut self) -> Self {
+        for Variable { value, .. } in self.variables.values_mut() {
+            let mut parts = value.split(METADATA);
+            let first = parts.next().unwrap_or_default().to_owned();
+            *value = parts.fold(first, |list, part| {
+                let is_range = |c: char| c.is_ascii_hexdigit() || ",.:/".contains(c);
+                let end = part.find(",.svc").filter(|&end| part[..end].chars().all(is_range));
+                list + METADATA + &part[end.unwrap_or(0)..]
+            });
+        }
+        self
+    }
+
     /// Whether `name` is set, if only to nothing.
     pub fn has(&self, name: &str) -> bool {
         self.variables.contains_key(name)
@@ -88,6 +104,14 @@ impl ProxyVariables {
     pub fn lists(&self) -> impl Iterator<Item = ProxyVariable<'_>> {
         self.cases("NO_PROXY")
     }
+}
+
+/// The proxy variables of `service` that its manager does not read as they were written.
+pub fn misread(service: &Service) -> impl Iterator<Item = (&String, &Misread)> {
+    service.misread.iter().filter(|(name, _)| {
+        let plain = name.strip_prefix(FOR_CONTAINERD).unwrap_or(name);
+        PROXIES.contains(&plain) || LISTS.contains(&plain)
+    })
 }
 
 impl ProxyVariable<'_> {

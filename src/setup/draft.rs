@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::direct::DirectEntries;
 use super::machine::Machine;
 use super::no_proxy::NoProxyBuilder;
 use super::output::{Output, usage};
@@ -18,11 +19,11 @@ use crate::command::{Error, Sources};
 use crate::config::{self, CREDENTIAL_STORE, Config, Environment, Flags, Needs};
 use crate::node::files::Files;
 use crate::node::known_services::{self, starts_helm_jobs};
+use crate::node::login;
 use crate::node::paths::SERVICE_VARIABLES;
 use crate::node::proxy_variables::{LISTS, PREFIXES, PROXIES, ProxyVariables};
 use crate::node::service::Service;
 use crate::node::variables::Variable;
-use crate::node::{docker, login};
 use crate::{daemon, discover, gateway};
 
 pub struct Draft<'a> {
@@ -125,7 +126,8 @@ pub async fn draw<'a>(
 
     // Its clients.
     let (url, pods_url) = (&format!("http://{address}"), pods.map(|it| format!("http://{it}")));
-    let no_proxy = NoProxyBuilder::new(&config, &learned, plan.record.carried.clone());
+    let direct = &DirectEntries::new(&config, &mut machine.tree.files());
+    let no_proxy = NoProxyBuilder::new(&config, direct, plan.record.carried.clone());
     let told = ServiceSettings { url, pods_url: pods_url.as_deref(), no_proxy };
     for name in told.plan(machine.manager, &services, &before, &mut plan)? {
         let instance = machine.instance(&name);
@@ -133,7 +135,7 @@ pub async fn draw<'a>(
         plan.record.outdated.extend(instance.map(|instance| (name, instance)));
     }
     if choices.shells {
-        shells::plan(url, &mut plan)?;
+        shells::plan(url, &services, direct, &mut plan)?;
     }
 
     if request.replace {
@@ -142,7 +144,9 @@ pub async fn draw<'a>(
 
     files.take_problems().iter().for_each(|it| output.warn(format_args!("cannot use {it}")));
     plan.left_alone.iter().for_each(|path| output.warn(warnings::edited(path)));
-    warnings::leftovers(&before, &config, files).iter().for_each(|warning| output.warn(warning));
+    warnings::leftovers(machine.manager, &before, &config, files)
+        .iter()
+        .for_each(|warning| output.warn(warning));
     let lost_table = earlier.transparent.is_some() && choices.transparent.is_none();
     let network_cleanup = (earlier.pods && !choices.pods).then_some("remove");
     let network_cleanup = network_cleanup.or(lost_table.then_some("unload"));
@@ -227,7 +231,9 @@ fn present_variables(
         ProxyVariables::new("the environment", PROXIES.into_iter().chain(LISTS).filter_map(own));
     let of_service = |service| PREFIXES.map(|prefix| ProxyVariables::of_service(service, prefix));
     let found = [own].into_iter().chain(services.iter().flat_map(of_service));
-    found.chain([docker::proxy_variables(files)]).chain(login::proxy_variables(files)).collect()
+    let overrides = known_services::RUNTIMES.map(|name| known_services::overrides(name, files));
+    let found = found.chain(overrides.into_iter().flatten()).chain(login::proxy_variables(files));
+    found.map(ProxyVariables::without_setups_ranges).collect()
 }
 
 /// RKE2 installs the units of both roles, and a restart would start the one that is not in use.

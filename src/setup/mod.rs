@@ -12,7 +12,7 @@
 //! | [`settings`] | firsthop's own configuration, with [`upstreams`], [`listeners`] and [`copies`] |
 //! | [`install`] | firsthop's units or init scripts |
 //! | [`firewall`] | The nftables table, and the script that loads it and adds the pods' address |
-//! | [`services`] | The proxy variables of k3s, containerd and the rest, with [`no_proxy`] |
+//! | [`services`] | The proxy variables of k3s, containerd and the rest, with [`no_proxy`] and [`direct`] |
 //! | [`shells`] | The proxy variables of login shells |
 
 mod apply;
@@ -20,6 +20,7 @@ mod copies;
 mod daemon;
 mod dependents;
 mod diff;
+mod direct;
 mod draft;
 mod firewall;
 mod install;

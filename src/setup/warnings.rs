@@ -9,15 +9,20 @@ use crate::node::files::Files;
 use crate::node::go_proxy::NoProxy;
 use crate::node::overruled::Overruled;
 use crate::node::proxy_variables::{PREFIXES, ProxyVariables};
-use crate::node::service::Service;
-use crate::node::{docker, static_pod};
+use crate::node::service::{Manager, Service};
+use crate::node::{docker, known_services, static_pod};
 
 pub fn edited(path: &Path) -> String {
     format!("{} has been edited since setup, so it is left alone", path.display())
 }
 
 /// Names what will go on bypassing firsthop. `services` are as they would be without setup's files.
-pub fn leftovers(services: &[Service], config: &Config, files: &mut Files) -> Vec<String> {
+pub fn leftovers(
+    manager: Manager,
+    services: &[Service],
+    config: &Config,
+    files: &mut Files,
+) -> Vec<String> {
     let mut warnings: Vec<_> =
         services.iter().flat_map(|it| overruling_lists(it, config)).collect();
     let has_other_proxy = |variables| other_proxies(&variables, config).next().is_some();
@@ -29,12 +34,25 @@ pub fn leftovers(services: &[Service], config: &Config, files: &mut Files) -> Ve
             ));
         }
     }
-    if services.iter().any(|service| service.name == docker::SERVICE)
-        && has_other_proxy(docker::proxy_variables(files))
-    {
-        let file = docker::DAEMON_JSON;
-        warnings
-            .push(format!("Docker will not use firsthop until you remove `proxies` from {file}"));
+    for Service { name, .. } in services {
+        let Some(variables) = known_services::overrides(name, files) else { continue };
+        let file = variables.owner.clone();
+        if has_other_proxy(variables) {
+            warnings.push(match name.as_str() {
+                docker::SERVICE => {
+                    format!("Docker will not use firsthop until you remove `proxies` from {file}")
+                }
+                _ => format!("{name} will not use firsthop until you remove the proxy from {file}"),
+            });
+        }
+    }
+    for variables in known_services::left_out(manager, files) {
+        if variables.proxies().count() == other_proxies(&variables, config).count() {
+            warnings.push(format!(
+                "{} is left out, as setup does not know it; give it the variables of `firsthop env`",
+                variables.owner
+            ));
+        }
     }
     warnings
 }
@@ -42,7 +60,7 @@ pub fn leftovers(services: &[Service], config: &Config, files: &mut Files) -> Ve
 fn overruling_lists(service: &Service, config: &Config) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
     for prefix in PREFIXES {
-        for list in ProxyVariables::of_service(service, prefix).lists() {
+        for list in ProxyVariables::of_service(service, prefix).without_setups_ranges().lists() {
             let Some(overruled) = Overruled::by(&NoProxy::parse(list.value), config) else {
                 continue;
             };

@@ -40,7 +40,7 @@ pub mod service {
         assert_eq!(files(&machine), set_up);
         let seen = as_k3s(&machine, r#"echo "$HTTPS_PROXY $NO_PROXY""#);
         assert!(seen.starts_with(&format!("{URL} *.a.example,$b,")), "{seen}");
-        assert!(seen.contains("10.42.0.0/16") && seen.contains(NODE_IP), "{seen}");
+        assert!(seen.contains(",10.0.0.0/8,") && !seen.contains(NODE_IP), "{seen}");
         assert!(!sh(&machine, "firsthop setup").contains("restart"));
 
         machine.write(K3S_ENV, 0o600, format!("HTTPS_PROXY='{old}'\nNO_PROXY='*.a.example,$b'\n"));

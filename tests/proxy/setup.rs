@@ -1,5 +1,7 @@
 //! `firsthop setup`, on a node's files under `--root`.
 
+mod services;
+
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -121,7 +123,7 @@ fn points_what_is_installed_and_a_k3s_that_is_not_yet() {
 
     assert!(!said.success().contains("need --pods"));
     let files = fs::read_dir(node.path("etc/firsthop/services")).unwrap();
-    assert_eq!(files.count(), 6);
+    assert_eq!(files.count(), 8);
     for (names, url) in [
         (["containerd", "docker", "kubelet"], "http://127.0.0.1:3128"),
         (["k3s", "k3s-agent", "rke2-agent"], "http://169.254.31.28:3128"),

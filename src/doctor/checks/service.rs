@@ -2,19 +2,25 @@
 
 use crate::config::{Config, ProxyScheme, ProxyUrl};
 use crate::doctor::advice;
-use crate::doctor::finding::{Check, Finding, excerpt};
+use crate::doctor::finding::{Check, Finding, Severity, excerpt};
 use crate::doctor::own_listeners::OwnListeners;
 use crate::node::go_proxy::{self, NoProxy};
 use crate::node::overruled::Overruled;
 use crate::node::program::{Program, ProgramKind};
 use crate::node::proxy_variables::ProxyVariable;
+use crate::node::service::Misread;
 use crate::route::Hosts;
 use crate::route::list::{self, Meaning};
 use crate::target::{Host, split_scheme, without_login};
 use crate::text::listed;
 
 pub fn examine(program: &Program, firsthop: &OwnListeners, config: &Config) -> Vec<Finding> {
-    let mut findings = vec![proxy(program, firsthop, config)];
+    let mut findings = misread(program);
+    // To call its proxy `ok` would vouch for what the user has not written.
+    let proxy = proxy(program, firsthop, config);
+    if findings.is_empty() || proxy.severity != Severity::Ok {
+        findings.push(proxy);
+    }
     let names = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
     findings.extend(names.into_iter().filter_map(|name| cases(program, name)));
     let mut proxies: Vec<_> = program.proxies().collect();
@@ -27,6 +33,17 @@ pub fn examine(program: &Program, firsthop: &OwnListeners, config: &Config) -> V
     }
     findings.extend(bypass(program, firsthop, config));
     findings
+}
+
+fn misread(program: &Program) -> Vec<Finding> {
+    let finding = |(name, Misread { why, file }): &(String, Misread)| {
+        let (owner, file) = (program.name(), file.display());
+        Check::ServiceProxy.error(
+            format_args!("{owner} does not get {name} as {file} has it: systemd {why}"),
+            format_args!("in {file}, {}", why.remedy()),
+        )
+    };
+    program.misread.iter().map(finding).collect()
 }
 
 /// Whether a program without a proxy is cut off from the internet.

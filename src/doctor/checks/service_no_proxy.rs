@@ -1,18 +1,22 @@
 //! `service.no-proxy`: which of the cluster's nodes, networks and domains a `NO_PROXY` misses.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
 use crate::discover::Learned;
+use crate::discover::trust::KUBELET_PORT;
 use crate::doctor::advice;
 use crate::doctor::finding::{Check, Finding, Severity};
 use crate::doctor::own_listeners::OwnListeners;
 use crate::node::go_proxy::NoProxy;
 use crate::node::inventory::Inventory;
 use crate::node::network::default_interface;
-use crate::node::program::{Program, ProgramKind};
-use crate::route::{Hosts, Origin, Pattern, Provenance, Rule};
+use crate::node::program::{NodeAddress, Program, ProgramKind};
+use crate::node::proxy_variables::ProxyVariable;
+use crate::route::{Action, Hosts, Origin, Pattern, Provenance, Rule};
+use crate::sys::netlink;
 use crate::target::{Host, Name};
 use crate::text::listed;
 
@@ -27,7 +31,7 @@ pub struct ClusterMembers<'a> {
 impl<'a> ClusterMembers<'a> {
     pub fn new(learned: &'a Learned, node: &mut Inventory) -> Self {
         let is_node = !node.installations.is_empty()
-            || node.programs.iter().any(|program| program.kind == ProgramKind::Kubernetes);
+            || node.programs.iter().any(|program| program.kind != ProgramKind::Runtime);
         // Kubernetes takes the default route's address for the node's, unless it is told one.
         let is_told = node.installations.iter().any(|it| it.settings.last("node-ip").is_some());
         let uplink = default_interface(&mut node.files)
@@ -35,7 +39,10 @@ impl<'a> ClusterMembers<'a> {
         let is_uplink = |interface: &str| Some(interface) == uplink.as_deref();
 
         let mut cluster = Self { members: BTreeMap::new(), subnets: Vec::new(), learned };
-        for Rule { pattern, origin, .. } in learned.rules.iter().map(AsRef::as_ref) {
+        let rules = || learned.rules.iter().map(AsRef::as_ref);
+        let proxied: Vec<_> = rules().filter(|it| it.action != Action::Direct).collect();
+        let is_direct = |rule: &&Rule| proxied.iter().all(|it| it.pattern != rule.pattern);
+        for Rule { pattern, origin, .. } in rules().filter(is_direct) {
             let is_member = match (origin, &pattern.hosts) {
                 (Origin::Attached(_), Hosts::Net(subnet)) => {
                     cluster.subnets.push(*subnet);
@@ -64,8 +71,90 @@ impl<'a> ClusterMembers<'a> {
         cluster
     }
 
-    pub fn examine(&self, program: &Program, firsthop: &OwnListeners) -> Option<Finding> {
-        let (name, variable) = (program.name(), program.proxies().next()?);
+    pub fn examine(&self, program: &Program, firsthop: &OwnListeners) -> Vec<Finding> {
+        let Some(variable) = program.proxies().next() else { return Vec::new() };
+        let mut findings = Vec::from_iter(webhooks(program, variable));
+        if firsthop.is_named_by(&variable) {
+            findings.extend(self.nodes(program, variable));
+            if !findings.is_empty() {
+                return findings;
+            }
+        }
+        findings.extend(self.members(program, variable, firsthop));
+        findings
+    }
+
+    /// The other Nodes that an API server dials through firsthop. Only k3s and RKE2 lose by that.
+    fn nodes(&self, program: &Program, variable: ProxyVariable<'_>) -> Option<Finding> {
+        let (name, preferred, list) = (program.name(), program.dials?, program.no_proxy());
+        let is_local = |host: &Host| matches!(host, Host::Ip(ip) if netlink::is_local(*ip));
+        let mut missed = Vec::new();
+        for (node, addresses) in self.addresses_by_node() {
+            // The kinds are in the order of k3s, which falls back from one to the next.
+            let order =
+                [preferred, NodeAddress::Internal, NodeAddress::External, NodeAddress::Name];
+            let dialled = order.iter().find_map(|kind| addresses.iter().find(|it| it.0 == *kind));
+            if let Some((_, host)) = dialled
+                && !list.covers(host, Some(KUBELET_PORT))
+                && !addresses.iter().any(|(_, host)| is_local(host))
+            {
+                missed.push((node, entry(&host.clone().into())));
+            }
+        }
+        missed.first()?;
+        let shown: Vec<_> = missed.iter().map(|(node, it)| format!("{it} (Node {node})")).collect();
+        let message = format!("NO_PROXY of {name} misses {}", shown.join(", "));
+        if program.kind != ProgramKind::Rancher {
+            return Some(Check::ServiceNoProxy.ok(format_args!("{message}, which firsthop dials")));
+        }
+        let entries: Vec<_> = missed.into_iter().map(|(_, entry)| entry).collect();
+        Some(Check::ServiceNoProxy.warning(
+            format_args!(
+                "{message}; {name} dials these through firsthop and not by their reverse tunnels, \
+                 so `kubectl logs` fails for any that is behind NAT or a firewall"
+            ),
+            format_args!(
+                "on every server, add {} to the NO_PROXY that {name} has of its own{}, and run \
+                 `firsthop setup`, which also adds the private ranges",
+                entries.join(","),
+                if advice::is_setups(&variable) {
+                    String::new()
+                } else {
+                    format!(" in {}", variable.file.display())
+                }
+            ),
+        ))
+    }
+
+    /// Each Node's names and addresses, by the rules that they have given.
+    fn addresses_by_node(&self) -> BTreeMap<&str, Vec<(NodeAddress, Host)>> {
+        let mut nodes = BTreeMap::<_, Vec<_>>::new();
+        for Rule { pattern, origin, .. } in self.learned.rules.iter().map(AsRef::as_ref) {
+            let Origin::Discovered(source) = origin else { continue };
+            let Provenance::Node(node) = &**source else { continue };
+            let single = |net: &IpNet| -> Option<IpAddr> {
+                (net.prefix_len() == net.max_prefix_len()).then(|| net.addr())
+            };
+            let address = match (&pattern.hosts, pattern.port) {
+                (Hosts::Exact(name), _) => Some((NodeAddress::Name, Host::Name(name.clone()))),
+                (Hosts::Net(net), None) => {
+                    single(net).map(|it| (NodeAddress::Internal, Host::Ip(it)))
+                }
+                (Hosts::Net(net), _) => single(net).map(|it| (NodeAddress::External, Host::Ip(it))),
+                _ => None,
+            };
+            nodes.entry(&**node).or_default().extend(address);
+        }
+        nodes
+    }
+
+    fn members(
+        &self,
+        program: &Program,
+        variable: ProxyVariable<'_>,
+        firsthop: &OwnListeners,
+    ) -> Option<Finding> {
+        let name = program.name();
         let proxy = variable.url().filter(|_| !self.members.is_empty())?;
         let missed = self.missed_by(&program.no_proxy());
         if missed.is_empty() {
@@ -76,10 +165,11 @@ impl<'a> ClusterMembers<'a> {
             return Some(Check::ServiceNoProxy.ok(message));
         }
 
+        let dials_names = program.dials == Some(NodeAddress::Name);
         let is_dialled = |pattern: &Pattern| match &pattern.hosts {
             Hosts::Net(_) => pattern.port.is_none(),
             Hosts::Exact(_) if pattern.port.is_none() => true,
-            Hosts::Exact(node) => program.dials_names || !self.learned.nodes.contains_key(node),
+            Hosts::Exact(node) => dials_names || !self.learned.nodes.contains_key(node),
             _ => false,
         };
         let breaks =
@@ -121,6 +211,18 @@ impl<'a> ClusterMembers<'a> {
         let holds = |subnet: &&IpNet| matches!(hosts, Hosts::Net(net) if subnet.contains(net));
         self.subnets.iter().find(holds).map_or_else(|| entry(hosts), ToString::to_string)
     }
+}
+
+/// An API server turns `name.namespace.svc` into an address in its own dialer, which a proxy skips.
+fn webhooks(program: &Program, variable: ProxyVariable<'_>) -> Option<Finding> {
+    let service = "any.namespace.svc".parse().ok()?;
+    (program.dials.is_some() && !program.no_proxy().covers(&service, None)).then(|| {
+        let name = program.name();
+        Check::ServiceNoProxy.error(
+            format_args!("NO_PROXY of {name} misses .svc, so its webhooks go to a proxy and fail"),
+            advice::exempt(program, variable, ".svc"),
+        )
+    })
 }
 
 /// A name such as a Service in `domain` has.

@@ -24,6 +24,7 @@ use super::reading::{KubeconfigPath, Reading};
 use super::service::{Manager, Service};
 use super::{flags, kubelet};
 use crate::route::Provenance;
+use crate::target::Host;
 
 pub const SERVER_ONLY: [&str; 3] = ["cluster-cidr", "service-cidr", "cluster-domain"];
 
@@ -122,6 +123,15 @@ impl Flavor {
         found
     }
 
+    /// The server that `service` has joined as an agent, unless it is to reach that by the proxy.
+    pub fn joined_server(self, service: &Service, files: &mut Files) -> Vec<Host> {
+        let mut installations = self.installations(files).into_iter();
+        let own =
+            installations.find(|it| it.service.as_ref().is_some_and(|it| it.name == service.name));
+        let agent = own.filter(|it| it.role == Role::Agent && !it.is_proxy_allowed());
+        Vec::from_iter(agent.and_then(|it| facts::host(it.settings.last("server")?.list).ok()))
+    }
+
     fn read(self, files: &mut Files, service: Option<Service>) -> Installation {
         let is_agent = service.as_ref().and_then(|service| {
             let command = self.arguments(service).first().map(String::as_str);
@@ -211,7 +221,7 @@ impl Installation {
     }
 
     fn read_node(&self, files: &mut Files, facts: &mut Facts) {
-        for key in ["node-ip", "node-external-ip", "advertise-address"] {
+        for key in ["node-ip", "node-external-ip", "advertise-address", "cluster-dns"] {
             self.settings.all(key).for_each(|it| facts.add_setting(files, it, Fact::host));
         }
         let name = self.settings.last("node-name");
@@ -225,14 +235,22 @@ impl Installation {
         }
     }
 
-    fn read_servers(&self, files: &mut Files, facts: &mut Facts) {
+    /// Whether it may reach its servers by the proxy.
+    fn is_proxy_allowed(&self) -> bool {
         let allowed = variable_name(self.distribution.name(), "AGENT_HTTP_PROXY_ALLOWED");
         let allowed = self.service.as_ref().and_then(|service| service.variable(&allowed));
-        if allowed.is_some_and(|variable| flags::is_true(&variable.value)) {
-            return;
-        }
+        allowed.is_some_and(|variable| flags::is_true(&variable.value))
+    }
+
+    fn read_servers(&self, files: &mut Files, facts: &mut Facts) {
+        let read: Reader = match (self.is_proxy_allowed(), self.role) {
+            (false, _) => Fact::host,
+            (true, Role::Agent) => Fact::proxied_server,
+            // Servers have to reach each other's etcd, which no proxy would carry.
+            (true, Role::Server) => return,
+        };
         if let Some(server) = self.settings.last("server") {
-            facts.add_setting(files, server, Fact::host);
+            facts.add_setting(files, server, read);
         }
         for balancer in ["agent", "api-server-agent"] {
             let name = self.distribution.name();
@@ -240,7 +258,7 @@ impl Installation {
                 &self.data_dir().join(format!("agent/etc/{name}-{balancer}-load-balancer.json"));
             let Balancer { url, addresses } = files.yaml(file).unwrap_or_default();
             for list in url.iter().chain(addresses.iter().flatten()) {
-                facts.add_setting(files, Setting { key: "server", list, file }, Fact::host);
+                facts.add_setting(files, Setting { key: "server", list, file }, read);
             }
         }
     }

@@ -5,7 +5,7 @@ use crate::route::{Hosts, Pattern};
 const CONFIG: &str = "/etc/rancher/k3s/config.yaml";
 const UNIT: &str = "/etc/systemd/system/k3s.service";
 
-/// The patterns that go direct, in order.
+/// The patterns that go direct, in order. A `~` marks a server that is reached by the proxy.
 fn direct(files: &[(&str, &str)]) -> String {
     let (_root, mut files) = tree(files);
     let readings = Flavor::ALL.map(|flavor| read(flavor, &mut files));
@@ -15,6 +15,7 @@ fn direct(files: &[(&str, &str)]) -> String {
         Fact::Host(host) => Pattern::from(Hosts::from(host.clone())).to_string(),
         Fact::Domain(name) => name.to_string(),
         Fact::Pods(net) | Fact::Services(net) => net.to_string(),
+        Fact::ProxiedServer(host) => format!("~{host}"),
         other => panic!("no file gives {other:?}"),
     };
     let mut patterns: Vec<_> = facts.flat_map(Facts::iter).map(pattern).collect();
@@ -90,7 +91,7 @@ fn an_agent_goes_by_what_it_keeps_on_disk() {
     );
     assert_eq!(
         with("K3S_URL=https://lb.example:6443\nK3S_AGENT_HTTP_PROXY_ALLOWED=true"),
-        "10.52.0.0/16 10.53.0.10 edge.example"
+        "10.52.0.0/16 10.53.0.10 edge.example ~[fd01::1] ~lb.example"
     );
 }
 

@@ -1,8 +1,10 @@
 //! A service's command line and environment, whichever manager starts it.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::path::{Path, PathBuf};
 
+use super::syntax::Misreading;
 use crate::node::files::Files;
 use crate::node::shell::Shell;
 use crate::node::variables::{Variable, Variables};
@@ -23,6 +25,14 @@ pub struct Service {
     pub command_file: PathBuf,
     /// The variables that win, by the manager's precedence.
     pub environment: Variables,
+    /// The variables whose last assignment the manager does not read as it was written.
+    pub misread: BTreeMap<String, Misread>,
+}
+
+#[derive(Clone)]
+pub struct Misread {
+    pub why: Misreading,
+    pub file: PathBuf,
 }
 
 impl Service {

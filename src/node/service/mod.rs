@@ -3,9 +3,10 @@
 mod definition;
 mod manager;
 mod openrc;
+mod syntax;
 mod systemd;
 #[cfg(test)]
 mod tests;
 
-pub use self::definition::Service;
+pub use self::definition::{Misread, Service};
 pub use self::manager::Manager;

@@ -34,8 +34,8 @@ fn service(files: &mut Files, name: String) -> Option<Service> {
     let supervised = supervisor_variables(&shell);
     let mut environment = shell.into_exported();
     environment.extend(supervised);
-    let inner = Vec::new();
-    Some(Service { name, definition, enabled, command, inner, command_file, environment })
+    let (inner, misread) = Default::default();
+    Some(Service { name, definition, enabled, command, inner, command_file, environment, misread })
 }
 
 /// What supervise-daemon sets by `--env`, on top of all that is exported.

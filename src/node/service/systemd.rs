@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::path::{Path, PathBuf};
 
-use super::definition::Service;
+use super::definition::{Misread, Service};
+use super::syntax::{self, Assignment, expand_specifiers, words};
 use crate::node::files::Files;
 use crate::node::variables::{Variable, Variables, assignment, is_variable_name};
 
@@ -16,10 +17,16 @@ const HOMES: [&str; 5] =
 /// The `[Service]` settings so far, each with the file that gave it.
 #[derive(Default)]
 struct Unit {
-    environment: Variables,
+    environment: Environment,
     environment_files: Vec<String>,
     unset: Vec<String>,
     exec_start: Option<(String, PathBuf)>,
+}
+
+#[derive(Clone, Default)]
+struct Environment {
+    variables: Variables,
+    misread: BTreeMap<String, Misread>,
 }
 
 pub fn services(files: &mut Files, wanted: &dyn Fn(&str) -> bool) -> Vec<Service> {
@@ -43,12 +50,14 @@ fn service(files: &mut Files, name: String, definition: PathBuf) -> Option<Servi
         unit.read(&name, &files.text(&path).unwrap_or_default(), &path, &defaults);
     }
 
-    let mut environment = unit.environment;
+    let Environment { variables: mut environment, mut misread } = unit.environment;
     for pattern in &unit.environment_files {
         for path in glob(files, Path::new(pattern.trim_start_matches('-'))) {
             let text = files.text(&path).unwrap_or_default();
-            let variables = environment_file(&text).into_iter();
-            environment.extend(variables.map(|(name, value)| (name, Variable::new(value, &path))));
+            for (name, value) in environment_file(&text) {
+                misread.remove(&name);
+                environment.insert(name, Variable::new(value, &path));
+            }
         }
     }
     environment.retain(|name, variable| {
@@ -60,17 +69,17 @@ fn service(files: &mut Files, name: String, definition: PathBuf) -> Option<Servi
     let command = command(&line, &environment);
     let enabled = is_enabled(files, &name);
     let inner = Vec::new();
-    Some(Service { name, definition, enabled, command, inner, command_file, environment })
+    Some(Service { name, definition, enabled, command, inner, command_file, environment, misread })
 }
 
 impl Unit {
     /// Adds the settings of one file. An empty value resets its list, as it does in systemd.
-    fn read(&mut self, name: &str, text: &str, file: &Path, defaults: &Variables) {
-        for (key, value) in settings(text, "[Service]") {
-            let value = expand_specifiers(&value, name);
+    fn read(&mut self, name: &str, text: &str, file: &Path, defaults: &Environment) {
+        for (key, written) in settings(text, "[Service]") {
+            let (value, _) = expand_specifiers(&written, name);
             match (key.as_str(), value.is_empty()) {
                 ("Environment", true) => self.environment.clone_from(defaults),
-                ("Environment", false) => assign(&mut self.environment, &value, file),
+                ("Environment", false) => self.environment.assign(&written, name, file),
                 ("EnvironmentFile", true) => self.environment_files.clear(),
                 ("EnvironmentFile", false) => self.environment_files.push(value),
                 ("UnsetEnvironment", true) => self.unset.clear(),
@@ -83,17 +92,29 @@ impl Unit {
     }
 }
 
+impl Environment {
+    fn assign(&mut self, line: &str, unit: &str, file: &Path) {
+        for Assignment { name, value, misreading } in syntax::assignments(line, unit) {
+            match misreading {
+                Some(why) => self.misread.insert(name.clone(), Misread { why, file: file.into() }),
+                None => self.misread.remove(&name),
+            };
+            self.variables.extend(value.map(|value| (name, Variable::new(value, file))));
+        }
+    }
+}
+
 /// The `DefaultEnvironment=` of `system.conf` and its drop-ins, which every service starts from.
-fn default_environment(files: &mut Files) -> Variables {
+fn default_environment(files: &mut Files) -> Environment {
     let mut main = HOMES.iter().map(|home| Path::new(home).join("system.conf"));
     let main = main.find(|path| files.exists(path));
     let directories = HOMES.map(|home| Path::new(home).join("system.conf.d"));
-    let mut environment = Variables::new();
+    let mut environment = Environment::default();
     for path in main.into_iter().chain(drop_ins(files, &directories)) {
         for (key, value) in settings(&files.text(&path).unwrap_or_default(), "[Manager]") {
             match key.as_str() {
-                "DefaultEnvironment" if value.is_empty() => environment.clear(),
-                "DefaultEnvironment" => assign(&mut environment, &value.replace("%%", "%"), &path),
+                "DefaultEnvironment" if value.is_empty() => environment = Environment::default(),
+                "DefaultEnvironment" => environment.assign(&value, "", &path),
                 _ => {}
             }
         }
@@ -159,41 +180,6 @@ fn settings(text: &str, wanted: &str) -> Vec<(String, String)> {
         }
     }
     found
-}
-
-/// Specifiers that do not derive from the unit's name stay as they are.
-fn expand_specifiers(value: &str, name: &str) -> String {
-    let unit = format!("{name}.service");
-    let expand = |part: &str| part.replace("%N", name).replace("%p", name).replace("%n", &unit);
-    value.split("%%").map(expand).collect::<Vec<_>>().join("%")
-}
-
-fn assign(environment: &mut Variables, list: &str, file: &Path) {
-    for (name, value) in words(list).iter().filter_map(|word| assignment(word)) {
-        environment.insert(name.into(), Variable::new(value, file));
-    }
-}
-
-/// Splits a setting into words, by systemd's rules for quotes and backslashes.
-fn words(line: &str) -> Vec<String> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
-    let mut chars = line.chars();
-    while let Some(c) = chars.next() {
-        match (c, quote) {
-            ('\\', _) => word.get_or_insert_default().extend(chars.next().map(|c| match c {
-                'n' => '\n',
-                't' => '\t',
-                's' => ' ',
-                other => other,
-            })),
-            ('"' | '\'', None) => (quote, _) = (Some(c), word.get_or_insert_default()),
-            _ if quote == Some(c) => quote = None,
-            (_, None) if c.is_ascii_whitespace() => words.extend(word.take()),
-            _ => word.get_or_insert_default().push(c),
-        }
-    }
-    words.extend(word);
-    words
 }
 
 /// `$NAME` as a word of its own is split into words; `${NAME}` stays within its word.

@@ -68,6 +68,19 @@ fn an_environment_file_is_not_a_shell_script() {
 }
 
 #[test]
+fn an_assignment_that_systemd_drops_is_dropped_and_noted() {
+    let unit = r#"[Service]
+        Environment=A=old B=%%40\x41\101\u00e9\s%-%
+        Environment="A=p%40" C=1 D=%C3 E=\xff
+        Environment=F=1 G=\q H=1
+        Environment=I=%4 "J=1 K=1
+        Environment=I=mended"#;
+    let service = only_service(Manager::Systemd, &[("/lib/systemd/system/k3s.service", unit)]);
+    assert_eq!(variables(&service), ["A=old", "B=%40AAé %-%", "C=1", "D=%C3", "F=1", "I=mended"]);
+    assert_eq!(service.misread.into_keys().collect::<String>(), "ADEGHJK");
+}
+
+#[test]
 fn a_masked_unit_is_not_installed() {
     let (root, mut files) = tree(&[
         ("/lib/systemd/system/k3s.service", "[Service]\nExecStart=/bin/k3s server"),

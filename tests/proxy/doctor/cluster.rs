@@ -86,6 +86,38 @@ fn firsthop_makes_up_for_no_proxy() {
 }
 
 #[test]
+fn node_that_a_server_would_dial_through_firsthop_is_named() {
+    let proxy = Proxy::builder().upstream(&Parent::accepting()).start();
+    let with = |role, list| {
+        let variables = format!("HTTPS_PROXY=http://{}\nNO_PROXY={list}", proxy.address);
+        let (_api, host) = sound_node(role, variables);
+        doctor(&host.flag("--listen", proxy.address), &[])
+    };
+
+    let words = ["10.1.0.2 (Node worker.lab.example)", "reverse tunnels", "add 10.1.0.2 to"];
+    with("server", ".lab.example").has("warning", "service.no-proxy", &words);
+    with("server", "10.0.0.0/8").is_healthy();
+    let by_name = "server --kube-apiserver-arg=kubelet-preferred-address-types=Hostname";
+    with(by_name, "10.0.0.0/8").has("warning", "service.no-proxy", &["add worker.lab.example to"]);
+}
+
+#[test]
+fn api_server_that_sends_webhooks_to_firsthop_is_an_error() {
+    let proxy = Proxy::builder().start();
+    let with = |list| {
+        let url = format!("http://{}", proxy.address);
+        let variables =
+            json!([{"name": "HTTPS_PROXY", "value": url}, {"name": "NO_PROXY", "value": list}]);
+        let pod = json!({"spec": {"containers": [{"env": variables}]}}).to_string();
+        let host = host().file("root/etc/kubernetes/manifests/kube-apiserver.yaml", pod);
+        doctor(&host.flag("--listen", proxy.address), &[])
+    };
+
+    with("localhost").has("error", "service.no-proxy", &["webhooks", "add .svc", "apiserver.yaml"]);
+    with("localhost,.svc").is_healthy();
+}
+
+#[test]
 fn flag_quoted_with_its_value_is_reported() {
     let report = doctor(&k3s("server '--cluster-domain corp.k8s' '--token hunter2'", ""), &[]);
 

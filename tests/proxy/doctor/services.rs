@@ -120,3 +120,19 @@ fn crio_is_examined() {
     let host = host().file("root/lib/systemd/system/crio.service", "[Service]\nExecStart=/x\n");
     doctor(&host.upstream(&parent), &[]).has("warning", "service.proxy", &["crio has no proxy"]);
 }
+
+#[test]
+fn variable_that_systemd_misreads_is_an_error_with_its_remedy() {
+    let parent = Parent::accepting();
+    let with = |login| docker(host(), format_args!("\"HTTPS_PROXY={}\"", parent.url_as(login)));
+    for (login, words) in [
+        ("ann:hunter2%40word", ["drops it", "%%"]),
+        ("ann:hunter2%C3%B6", ["replaces", "%%"]),
+        ("CORP\\joe:hunter2", ["bad escape", "write"]),
+    ] {
+        let report = doctor(&with(login), &[]);
+        report.has("error", "service.proxy", &[&words[..], &["docker.service"]].concat());
+        assert!(report.of("service.proxy").all(|it| it["severity"] != "ok"));
+    }
+    doctor(&with("ann:hunter2%%40word"), &[]).is_healthy();
+}
