@@ -23,6 +23,7 @@ mod upstream;
 mod gateway;
 
 mod inbound;
+mod probe;
 
 mod admin;
 

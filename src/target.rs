@@ -82,6 +82,20 @@ impl<'a> UrlParts<'a> {
         Target::parse(self.authority, port)
     }
 
+    /// Where a redirect to `location` leads (RFC 3986, 5.2). Dot segments are left to the server.
+    pub fn join(&self, location: &str) -> String {
+        let scheme = self.scheme.unwrap_or_default();
+        let origin = format!("{scheme}://{}", self.authority);
+        let directory = self.path().rsplit_once('/').map_or("", |(directory, _)| directory);
+        match location.as_bytes() {
+            _ if UrlParts::of(location).scheme.is_some() => location.to_owned(),
+            [b'/', b'/', ..] => format!("{scheme}:{location}"),
+            [b'/', ..] => format!("{origin}{location}"),
+            [b'?', ..] => format!("{origin}{}{location}", self.path()),
+            _ => format!("{origin}{directory}/{location}"),
+        }
+    }
+
     pub fn path(&self) -> &'a str {
         self.rest.split(['?', '#']).next().unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! Text files as people save them.
+//! Text files as people save them, and text as a message quotes it.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -71,6 +71,28 @@ pub fn listed(items: impl IntoIterator<Item: Display>) -> String {
     match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// Escapes what could drive a terminal, for a message that quotes certificates, headers and files.
+pub fn printable(text: impl Display) -> String {
+    let mut out = String::new();
+    for c in text.to_string().chars() {
+        match c {
+            ' '..='~' => out.push(c),
+            _ if c.is_alphanumeric() => out.push(c),
+            _ => out.extend(c.escape_default()),
+        }
+    }
+    out
+}
+
+/// The start of a peer's text.
+pub fn excerpt(text: &str) -> String {
+    const MAX_CHARS: usize = 120;
+    match text.char_indices().nth(MAX_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
     }
 }
 

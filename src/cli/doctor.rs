@@ -8,18 +8,29 @@ use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
 use crate::command::{Error, Sources, block_on, json_line, parse_targets};
-use crate::config::Needs;
-use crate::doctor::{self, Finding, Severity};
+use crate::config::{self, Needs};
+use crate::doctor::{self, Finding, Severity, Subjects};
 use crate::gateway::Destination;
 use crate::target::without_secrets;
 
 /// Examine the node, its cluster and its upstreams; name each fault and its fix
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  sudo firsthop doctor https://registry.example/v2/")]
+#[command(after_help = "Examples:\n  \
+    sudo firsthop doctor --image nginx:1.27\n  \
+    sudo firsthop doctor https://registry.example/v2/")]
 pub struct Doctor {
-    /// Also try these: host, host:port, [v6]:port, or a URL, which is asked for on both routes
+    /// Try these: host, host:port, [v6]:port, or a URL [default: example.com:443]
     #[arg(value_name = "TARGET")]
     targets: Vec<String>,
+    /// Walk a pull of this image as containerd would, and name each host that it needs
+    #[arg(long, value_name = "REF")]
+    image: Vec<String>,
+    /// Also ask the upstream for a URL that goes direct, which tells the upstream that URL
+    #[arg(long, requires = "targets")]
+    compare: bool,
+    /// Send no request to example.com when nothing is named; an upstream still gets its CONNECT
+    #[arg(long)]
+    no_probe: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -37,8 +48,13 @@ impl Doctor {
         for destination in &mut destinations {
             destination.url = destination.url.as_deref().map(without_secrets);
         }
+        // The text is not quoted, as people put a login before the registry.
+        let images: Result<_, _> = self.image.iter().map(|it| it.parse()).collect();
+        let images = images.map_err(|why| config::Error::new(format_args!("--image: {why}")))?;
+        let subjects =
+            Subjects { destinations, images, probe: !self.no_probe, compare: self.compare };
         let announce = |subject: &str| _ = writeln!(io::stderr(), "checking {subject}");
-        let findings = &block_on(doctor::examine(config, &destinations, &announce))?;
+        let findings = &block_on(doctor::examine(config, &subjects, &announce))?;
 
         let text = if self.json { json_line(&Json { findings })? } else { styled(findings) };
         match anstream::stdout().write_all(text.as_bytes()) {

@@ -4,6 +4,8 @@ use std::process::ExitCode;
 
 use crate::command::{Error, Sources, print};
 use crate::config::{self, Config, Needs};
+use crate::node::files::Files;
+use crate::node::trust_store;
 
 /// Print the variables that point a client at firsthop
 #[derive(clap::Args)]
@@ -38,6 +40,8 @@ impl Env {
             Shell::Powershell => format!("$env:{name} = '{value}'\n"),
             Shell::Systemd => format!("{name}={value}\n"),
         };
-        print(&config::client_variables(&url).into_iter().map(line).collect::<String>())
+        let mut variables = config::client_variables(&url);
+        variables.extend(trust_store::variables(&mut Files::under(&config.root), &environment));
+        print(&variables.into_iter().map(line).collect::<String>())
     }
 }

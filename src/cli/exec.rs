@@ -8,6 +8,8 @@ use crate::command::{Error, Sources, block_on};
 use crate::config::{self, Config, Needs};
 use crate::daemon::Daemon;
 use crate::net::uploads;
+use crate::node::files::Files;
+use crate::node::trust_store;
 use crate::sys::child::Supervisor;
 use crate::sys::signal::{Signal, Signals};
 use crate::telemetry;
@@ -39,6 +41,7 @@ impl Exec {
         // Any of these may hold the corporate password.
         let others = ["ALL_PROXY", "all_proxy", "FTP_PROXY", "ftp_proxy", "CREDENTIALS_DIRECTORY"];
         environment.own_names().chain(others).for_each(|name| _ = command.env_remove(name));
+        command.envs(trust_store::variables(&mut Files::under(&config.root), &environment));
 
         block_on(async {
             let supervisor = Supervisor::new()?;

@@ -1,6 +1,7 @@
 //! `firsthop setup`.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args as _;
@@ -8,9 +9,9 @@ use serde::Serialize;
 
 use crate::command::{Error, Sources, block_on, json_line, print, warn};
 use crate::config::{self, Environment, Flags};
+use crate::gateway::Destination;
 use crate::setup::record::Redirection;
 use crate::setup::{self, Message, Output, SetupRequest, Summary, Trial, UndoRequest};
-use crate::target::{Target, UrlParts};
 
 /// Put this node's k3s, RKE2, containerd, Docker and kubelet behind firsthop
 #[derive(clap::Args)]
@@ -31,7 +32,7 @@ pub struct Setup {
     /// Restore every file, except those that have been edited since
     #[arg(long, conflicts_with_all = ["pods", "shells", "probe", "password_file"])]
     #[arg(conflicts_with_all = ["transparent_ports", "transparent_interfaces"])]
-    #[arg(conflicts_with_all = ["replace", "next_password_file"])]
+    #[arg(conflicts_with_all = ["replace", "next_password_file", "corporate_ca"])]
     undo: bool,
     /// With --undo, stop firsthop even if something still points at it
     #[arg(long, requires = "undo")]
@@ -39,7 +40,7 @@ pub struct Setup {
     /// Rename edited files of variables to FILE.saved, as the package does when it is removed
     #[arg(long, hide = true, requires = "undo", conflicts_with = "dry_run")]
     move_edited: bool,
-    /// Restart the running services whose proxy variables have changed
+    /// Restart the running services whose proxy variables or CAs have changed
     #[arg(long)]
     restart: bool,
     /// Give k3s and RKE2 an address that works in pods too; any pod may then use the upstream
@@ -48,6 +49,9 @@ pub struct Setup {
     /// Point login shells at firsthop too
     #[arg(long)]
     shells: bool,
+    /// Have this node trust the CAs in FILE (PEM or DER), with which the proxy re-signs TLS
+    #[arg(long, value_name = "FILE")]
+    corporate_ca: Vec<PathBuf>,
     /// Read the upstream's password from FILE, which may be /dev/stdin
     #[arg(long, value_name = "FILE")]
     password_file: Option<String>,
@@ -55,8 +59,8 @@ pub struct Setup {
     #[arg(long, value_name = "FILE")]
     next_password_file: Option<String>,
     /// What a request has to reach before any service is touched [default: example.com:443]
-    #[arg(long, value_name = "TARGET", value_parser = target)]
-    probe: Option<Target>,
+    #[arg(long, value_name = "TARGET")]
+    probe: Option<Destination>,
     /// Try no request, as when building an image
     #[arg(long, conflicts_with = "probe")]
     no_probe: bool,
@@ -117,6 +121,7 @@ impl Setup {
             pods,
             shells,
             redirection: Redirection { ports, interfaces },
+            corporate_cas: self.corporate_ca,
             password_file: self.password_file,
             next_password_file: self.next_password_file,
             trial: Trial::of(self.probe).filter(|_| !self.no_probe),
@@ -160,8 +165,4 @@ fn refuse_settings(flags: &Flags) -> Result<(), config::Error> {
     Err(config::Error::new(
         "--undo takes back all of setup, so it cannot be used with --transparent or other settings",
     ))
-}
-
-fn target(text: &str) -> Result<Target, String> {
-    UrlParts::of(text).target("https").map_err(|why| why.to_string())
 }

@@ -63,7 +63,8 @@ keys! {
         #[arg(value_name = "URL")]
         upstream: Vec<String>;
     "upstream_ca" [FlagOnly] =>
-        /// Roots for https:// upstreams, on top of the system's
+        /// Roots for https:// upstreams, on top of the system's; the CA of a proxy that
+        /// re-signs TLS goes to `setup --corporate-ca` instead
         #[arg(value_name = "FILE")]
         upstream_ca: Option<String>;
     "upstream.url" [Public];

@@ -5,11 +5,13 @@ use super::own_listeners::OwnListeners;
 use crate::config::ProxyUrl;
 use crate::gateway::{Explanation, Gateway};
 use crate::node::program::Program;
+use crate::probe::Roots;
 
 pub struct CheckContext<'a> {
     pub gateway: &'a Gateway,
     pub programs: &'a [Program],
     pub firsthop: &'a OwnListeners,
+    pub roots: &'a Roots,
     /// The upstreams that have rejected a login. Another attempt could lock the account.
     pub barred: &'a [ProxyUrl],
     /// The ports on which the firewall hands a direct connection to firsthop.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 
 use super::checks::service_no_proxy::ClusterMembers;
-use super::checks::{self, api, cluster, daemon, daemon_network, service, target, upstream};
+use super::checks::{self, api, cluster, daemon, daemon_network, image, service, target, upstream};
 use super::context::CheckContext;
 use super::finding::Finding;
 use super::own_listeners::OwnListeners;
@@ -19,13 +19,27 @@ use crate::config::{self, Config, Timeouts, Traffic};
 use crate::discover;
 use crate::gateway::{self, Destination, Gateway};
 use crate::net::{Dialer, Resolver};
+use crate::node::files::Files;
+use crate::node::image::Image;
 use crate::node::inventory::Inventory;
 use crate::node::program::Program;
+use crate::node::registries;
+use crate::probe::{DEFAULT_TARGET, Roots};
+
+/// What to try for real.
+pub struct Subjects {
+    pub destinations: Vec<Destination>,
+    pub images: Vec<Image>,
+    /// Whether to try a public host if nothing else is named.
+    pub probe: bool,
+    /// Whether a URL that goes direct is also asked for through the upstream.
+    pub compare: bool,
+}
 
 /// `announce` is told the subject of each check that may take a while, as that starts.
 pub async fn examine(
     mut config: Config,
-    destinations: &[Destination],
+    Subjects { destinations, images, probe, compare }: &Subjects,
     announce: &dyn Fn(&str),
 ) -> Result<Vec<Finding>, Error> {
     let Timeouts { lookup, dial, tls, upstream, response, pac, .. } = &mut config.timeouts;
@@ -60,6 +74,7 @@ pub async fn examine(
     let endpoints = api::endpoints(&config, &mut node);
     let named_hosts = cluster::named_hosts(&mut node);
     let members = ClusterMembers::new(&learned, &mut node);
+    let pulls: Vec<_> = images.iter().flat_map(|it| registries::pulls(it, &mut node)).collect();
     let services = report.section(Topic::Services);
     services.add(checks::node::files(&mut node));
     for program in &node.programs {
@@ -71,7 +86,8 @@ pub async fn examine(
     report.section(Topic::Daemon).extend(daemon_network::pods(&mut node, firsthop, &learned));
 
     let gateway = &Gateway::detached(&routing, learned)?;
-    let context = &CheckContext { gateway, programs: &node.programs, firsthop, barred, redirected };
+    let (programs, roots) = (&node.programs, &Roots::of(&mut Files::under(&config.root)));
+    let context = &CheckContext { gateway, programs, firsthop, roots, barred, redirected };
     let apis = endpoints.iter().map(|endpoint| {
         let subject = format!("the API server at {}", endpoint.target);
         report.examine(Topic::Cluster, subject, async |section| {
@@ -85,10 +101,30 @@ pub async fn examine(
     });
     let targets = destinations.iter().map(|destination| {
         report.examine(Topic::Targets, destination, async |section| {
-            target::examine(destination, context, section).await;
+            target::examine(destination, *compare, context, section).await;
         })
     });
-    tokio::join!(join_all(apis), join_all(mirrors), join_all(targets));
+    // Through an upstream that is at fault, the probe would only tell of that fault again.
+    let is_due =
+        destinations.is_empty() && images.is_empty() && !report.has_error(Topic::Upstreams);
+    let probe = DEFAULT_TARGET.parse::<Destination>().ok().filter(|_| *probe && is_due);
+    let probe = probe.iter().map(|destination| {
+        report.examine(Topic::Targets, destination, async |section| {
+            target::probe(destination, context, section).await;
+        })
+    });
+    let pulls = pulls.iter().map(|pull| {
+        report.examine(Topic::Images, pull, async |section| {
+            image::examine(pull, context, section).await;
+        })
+    });
+    tokio::join!(
+        join_all(apis),
+        join_all(mirrors),
+        join_all(targets),
+        join_all(probe),
+        join_all(pulls)
+    );
     Ok(report.finish())
 }
 

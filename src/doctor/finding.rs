@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
+pub use crate::text::excerpt;
+use crate::text::printable;
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub id: Check,
@@ -106,34 +109,14 @@ checks! {
     TargetResigned = "target.re-signed",
     TargetAnswer = "target.answer",
     TargetOtherRoute = "target.other-route",
+    ImageHost = "image.host",
+    ImagePull = "image.pull",
     Deadline = "doctor.deadline",
 }
 
 impl Serialize for Check {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
         to.serialize_str(self.id())
-    }
-}
-
-/// Escapes what could drive a terminal, since findings quote certificates, headers and files.
-pub fn printable(text: impl Display) -> String {
-    let mut out = String::new();
-    for c in text.to_string().chars() {
-        match c {
-            ' '..='~' => out.push(c),
-            _ if c.is_alphanumeric() => out.push(c),
-            _ => out.extend(c.escape_default()),
-        }
-    }
-    out
-}
-
-/// The start of a peer's text.
-pub fn excerpt(text: &str) -> String {
-    const MAX_CHARS: usize = 120;
-    match text.char_indices().nth(MAX_CHARS) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.to_owned(),
     }
 }
 

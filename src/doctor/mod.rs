@@ -12,12 +12,11 @@
 //! | Each proxy | One CONNECT without credentials, and one for each different login |
 //! | The API server | The lists that discovery makes, and a TLS handshake at each address |
 //! | The daemon | `/readyz` and `/status`, and `OPTIONS *` to a listener that these do not name |
-//! | A `host:port` | A connection by its route and, on port 443, a TLS handshake |
-//! | A URL | A GET by its route and one by the other, both without its login and its query |
+//! | A `host:port`, or else `example.com` | A connection by its route and, where TLS is spoken, `GET /` |
+//! | A URL | A GET by its route and one directly, both without its login and its query |
+//! | An image's registry | Anonymous GETs for a token, the manifest and the head of one blob |
 
 mod advice;
-mod attempt;
-mod certificate;
 mod checks;
 mod context;
 mod examine;
@@ -26,5 +25,5 @@ mod own_listeners;
 mod proxy;
 mod report;
 
-pub use self::examine::examine;
+pub use self::examine::{Subjects, examine};
 pub use self::finding::{Finding, Severity};

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::finding::{Check, Finding, printable};
+use super::finding::{Check, Finding, Severity};
+use crate::text::printable;
 
 /// This leaves room for starting and printing within the 15 s that the manual promises.
 const TIMEOUT: Duration = Duration::from_secs(13);
@@ -23,6 +24,7 @@ pub enum Topic {
     Cluster,
     Daemon,
     Targets,
+    Images,
 }
 
 pub struct Report<'a> {
@@ -65,6 +67,12 @@ impl<'a> Report<'a> {
             ));
         }
         result
+    }
+
+    pub fn has_error(&self, wanted: Topic) -> bool {
+        let sections = self.sections.borrow();
+        let mut sections = sections.iter().filter(|(topic, _)| *topic == wanted);
+        sections.any(|(_, it)| it.0.borrow().iter().any(|it| it.severity == Severity::Error))
     }
 
     pub fn finish(self) -> Vec<Finding> {

@@ -19,7 +19,6 @@ pub mod kubelet;
 mod microk8s;
 pub mod rancher;
 pub mod reading;
-pub mod registries;
 pub mod static_pod;
 mod system_agent;
 
@@ -33,6 +32,12 @@ pub mod overruled;
 pub mod program;
 pub mod proxy_variables;
 pub mod running;
+
+// Where images come from.
+mod containerd;
+pub mod endpoint;
+pub mod image;
+pub mod registries;
 
 // The rest of the host, and what setup has added to it.
 pub mod network;

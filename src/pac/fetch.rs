@@ -91,18 +91,9 @@ impl Fetcher<'_> {
     }
 }
 
-/// Where a redirect from `url` leads (RFC 3986, 5.2). Dot segments are left to the server.
+/// Where a redirect from `url` leads, if it may be followed.
 fn redirect(url: UrlParts<'_>, location: &str) -> Result<String, Why> {
-    let scheme = url.scheme.unwrap_or_default();
-    let origin = format!("{scheme}://{}", url.authority);
-    let directory = url.path().rsplit_once('/').map_or("", |(directory, _)| directory);
-    let next = match location.as_bytes() {
-        _ if UrlParts::of(location).scheme.is_some() => location.to_owned(),
-        [b'/', b'/', ..] => format!("{scheme}:{location}"),
-        [b'/', ..] => format!("{origin}{location}"),
-        [b'?', ..] => format!("{origin}{}{location}", url.path()),
-        _ => format!("{origin}{directory}/{location}"),
-    };
+    let next = url.join(location);
     match UrlParts::of(&next) {
         to if !to.is(&["http", "https"]) => {
             Err("a redirect leads to neither http:// nor https://".into())

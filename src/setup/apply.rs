@@ -8,11 +8,10 @@ use super::draft::{self, Draft};
 use super::machine::Machine;
 use super::manager::{self, RunningManager};
 use super::output::{Output, Summary};
-use super::record::Stage;
+use super::record::{SetupRecord, Stage};
 use super::request::SetupRequest;
 use super::tree::Transaction;
-use super::trial::Passed;
-use super::{diff, firewall};
+use super::{corporate_ca, diff, firewall};
 use crate::command::{Error, Sources};
 use crate::config::{CREDENTIAL_STORE, Config, Needs};
 use crate::daemon;
@@ -29,6 +28,7 @@ struct Progress<'a> {
     was_running: bool,
     /// What has been done to the daemon.
     update: Option<Update>,
+    has_updated_bundle: bool,
     restarted: Vec<String>,
 }
 
@@ -73,8 +73,16 @@ pub async fn run(
     let mut signals = Signals::listen(&[Signal::Stop, Signal::Hangup])?;
     let (files, restarted) = (Transaction::new(&machine.tree), Vec::new());
     let was_running = machine.instance("firsthop").is_some();
-    let mut progress =
-        Progress { request, machine, output, files, was_running, update: None, restarted };
+    let mut progress = Progress {
+        request,
+        machine,
+        output,
+        files,
+        was_running,
+        update: None,
+        has_updated_bundle: false,
+        restarted,
+    };
     let outcome = tokio::select! {
         outcome = progress.advance(&mut draft, update) => outcome,
         _ = signals.next() => Err(Error::Failed("interrupted".into())),
@@ -85,7 +93,7 @@ pub async fn run(
             *summary = Summary { changed, restart_needed: waiting(machine, &draft) };
             conclude(machine, &draft, has_changes, &summary.restart_needed);
         }
-        Err(_) => match progress.roll_back() {
+        Err(_) => match progress.roll_back(&draft.plan.record) {
             Ok(()) => output.say("Setup failed, and the node is as it was."),
             Err(why) => {
                 summary.changed = true;
@@ -120,26 +128,29 @@ impl Progress<'_> {
         if let Some(trial) =
             request.trial.as_ref().filter(|_| !self.may_have_crossed(draft, &config))
         {
-            let target = &trial.target;
-            match trial.privately(config.clone()).await? {
-                Passed::Connected => {
-                    output.say(format_args!("A request for {target} got through firsthop."));
-                }
-                Passed::UpToUpstream(why) => output.warn(format_args!(
-                    "the upstream took a request for {target}, but could not serve it ({why}); \
-                     --probe HOST tries another"
-                )),
+            let doubts = trial.privately(config.clone(), &draft.roots).await?;
+            if doubts.is_empty() {
+                let target = &trial.destination.target;
+                output.say(format_args!("A request for {target} got through firsthop."));
             }
+            doubts.iter().for_each(|doubt| output.warn(doubt));
         }
         if let Some(running) = machine.running {
             let updated = self.update_daemon(running, update, &config).await;
             updated.map_err(|why| with_log(why, running))?;
             if let Some(trial) = &request.trial {
-                trial.through(draft.address).await.map_err(|why| with_log(why, running))?;
+                trial
+                    .through(draft.address, &draft.roots)
+                    .await
+                    .map_err(|why| with_log(why, running))?;
             }
         }
 
         draft.plan.changes_of(Stage::Clients).try_for_each(|change| self.files.apply(change))?;
+        if draft.changes_cas || !corporate_ca::are_bundled(&mut machine.tree.files()) {
+            self.has_updated_bundle = true;
+            corporate_ca::update_bundle(&draft.plan.record, machine, output)?;
+        }
         let Some(running) = machine.running else { return Ok(()) };
         if draft.plan.changes_of(Stage::Clients).next().is_some() {
             running.reread()?;
@@ -183,9 +194,16 @@ impl Progress<'_> {
         firewall::run_script("check")
     }
 
-    fn roll_back(self) -> io::Result<()> {
+    fn roll_back(self, record: &SetupRecord) -> io::Result<()> {
         let warn = |why| self.output.warn(why);
-        let Some(running) = self.machine.running else { return self.files.roll_back() };
+        let restore_files = || {
+            self.files.roll_back()?;
+            if self.has_updated_bundle {
+                corporate_ca::update_bundle(record, self.machine, self.output).unwrap_or_else(warn);
+            }
+            io::Result::Ok(())
+        };
+        let Some(running) = self.machine.running else { return restore_files() };
         match self.update {
             None => {}
             Some(Update::Reload) => firewall::run_script("unload").unwrap_or_else(warn),
@@ -194,7 +212,7 @@ impl Progress<'_> {
                 stopped.and_then(|()| firewall::run_script("remove")).unwrap_or_else(warn);
             }
         }
-        self.files.roll_back()?;
+        restore_files()?;
         running.reread()?;
         match self.update.filter(|_| self.was_running) {
             None => {}
@@ -214,7 +232,7 @@ fn with_log(why: impl std::fmt::Display, RunningManager(manager): RunningManager
     Error::Failed(format!("{why}\nThe service's log may say more: {log}"))
 }
 
-/// The services that run with variables which have changed since.
+/// The services that run with variables or CAs which have changed since.
 fn outdated<'a>(draft: &'a Draft<'_>, running: RunningManager) -> Vec<&'a str> {
     let is_outdated = |name: &&str| {
         let then = draft.plan.record.outdated.get(*name);

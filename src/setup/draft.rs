@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::corporate_ca::CorporateCas;
 use super::direct::DirectEntries;
 use super::machine::Machine;
 use super::no_proxy::NoProxyBuilder;
@@ -19,11 +20,13 @@ use crate::command::{Error, Sources};
 use crate::config::{self, CREDENTIAL_STORE, Config, Environment, Flags, Needs};
 use crate::node::files::Files;
 use crate::node::known_services::{self, starts_helm_jobs};
+use crate::node::kubelet;
 use crate::node::login;
 use crate::node::paths::SERVICE_VARIABLES;
 use crate::node::proxy_variables::{LISTS, PREFIXES, PROXIES, ProxyVariables};
 use crate::node::service::Service;
 use crate::node::variables::Variable;
+use crate::probe::Roots;
 use crate::{daemon, discover, gateway};
 
 pub struct Draft<'a> {
@@ -32,6 +35,9 @@ pub struct Draft<'a> {
     pub address: SocketAddr,
     /// The services in use, in the order in which to restart them.
     pub services: Vec<String>,
+    /// The CAs that the node will trust, and whether those are others than now.
+    pub roots: Roots,
+    pub changes_cas: bool,
     /// The action by which the present network script takes back what is no longer chosen.
     pub network_cleanup: Option<&'static str>,
 }
@@ -43,6 +49,7 @@ pub async fn draw<'a>(
     output: Output<'a>,
 ) -> Result<Draft<'a>, Error> {
     let flags = &Flags { root: Some(machine.root.clone()), ..sources.flags.clone() };
+    let cas = CorporateCas::of(request, machine, output)?;
     let left_out = request.replace.then_some(settings::PATH);
     let load = &|flags: &Flags, environment: &Environment| {
         Config::load_without(left_out, flags, environment, Needs::Settings)
@@ -129,13 +136,20 @@ pub async fn draw<'a>(
     let direct = &DirectEntries::new(&config, &mut machine.tree.files());
     let no_proxy = NoProxyBuilder::new(&config, direct, plan.record.carried.clone());
     let told = ServiceSettings { url, pods_url: pods_url.as_deref(), no_proxy };
-    for name in told.plan(machine.manager, &services, &before, &mut plan)? {
+    let mut changed = told.plan(machine.manager, &services, &before, &mut plan)?;
+    let changes_cas = cas.plan(&mut plan)?;
+    if changes_cas {
+        // A runtime reads its roots once. The kubelet pulls nothing itself.
+        changed
+            .extend(services.iter().map(|it| it.name.clone()).filter(|it| it != kubelet::SERVICE));
+    }
+    for name in changed {
         let instance = machine.instance(&name);
         plan.record.services.entry(name.clone()).or_insert(instance.clone());
         plan.record.outdated.extend(instance.map(|instance| (name, instance)));
     }
     if choices.shells {
-        shells::plan(url, &services, direct, &mut plan)?;
+        shells::plan(url, &services, direct, &cas.variables(files), &mut plan)?;
     }
 
     if request.replace {
@@ -150,7 +164,14 @@ pub async fn draw<'a>(
     let lost_table = earlier.transparent.is_some() && choices.transparent.is_none();
     let network_cleanup = (earlier.pods && !choices.pods).then_some("remove");
     let network_cleanup = network_cleanup.or(lost_table.then_some("unload"));
-    Ok(Draft { plan, address, services: in_use(services, machine), network_cleanup })
+    Ok(Draft {
+        plan,
+        address,
+        roots: cas.roots(files),
+        changes_cas,
+        services: in_use(services, machine),
+        network_cleanup,
+    })
 }
 
 /// Takes back the files that only an earlier run's flags called for. The installation stays, and

@@ -14,9 +14,11 @@
 //! | [`firewall`] | The nftables table, and the script that loads it and adds the pods' address |
 //! | [`services`] | The proxy variables of k3s, containerd and the rest, with [`no_proxy`] and [`direct`] |
 //! | [`shells`] | The proxy variables of login shells |
+//! | [`corporate_ca`] | The anchors in the system's trust store |
 
 mod apply;
 mod copies;
+mod corporate_ca;
 mod daemon;
 mod dependents;
 mod diff;

@@ -15,7 +15,7 @@ pub async fn check(
     output: Output<'_>,
 ) -> Result<(), Error> {
     Pac::check_file(config).await?;
-    let Some(Trial { target, .. }) = trial else { return Ok(()) };
+    let Some(target) = trial.map(|it| &it.destination.target) else { return Ok(()) };
     let without_copy = Config { state_dir: None, ..config.clone() };
     let dialer = Dialer::new(config, Resolver::new(config), Vec::new());
     let Some(pac) = Pac::start(&without_copy, &dialer, Mode::Command, None) else { return Ok(()) };

@@ -1,5 +1,7 @@
 //! What the user asks of setup, beyond the settings that every command takes.
 
+use std::path::PathBuf;
+
 use super::record::Redirection;
 use super::trial::Trial;
 
@@ -12,6 +14,7 @@ pub struct SetupRequest {
     pub pods: bool,
     pub shells: bool,
     pub redirection: Redirection,
+    pub corporate_cas: Vec<PathBuf>,
     pub password_file: Option<String>,
     pub next_password_file: Option<String>,
     /// The request that has to get through before any service is touched.

@@ -14,7 +14,7 @@ use crate::node::proxy_variables::LISTS;
 use crate::node::service::Service;
 use crate::route::METADATA;
 
-/// The script adds to the `NO_PROXY` that a shell has, and replaces its proxy.
+/// The script adds to the `NO_PROXY` that a shell has, replaces its proxy, and leaves its own CAs.
 ///
 /// Where there is a kubelet it also adds the private ranges, because kubeadm copies its shell's
 /// variables into the control plane, which has no other way to get them.
@@ -22,6 +22,7 @@ pub fn plan(
     url: &str,
     services: &[Service],
     direct: &DirectEntries<'_>,
+    ca_variables: &[(&str, &str)],
     plan: &mut Plan<'_>,
 ) -> io::Result<()> {
     let mut networks = vec![METADATA.to_owned()];
@@ -40,5 +41,8 @@ pub fn plan(
     // empty one takes the other's entries before both are added to.
     let mut script = String::from(": \"${NO_PROXY:=${no_proxy:-}}\" \"${no_proxy:=$NO_PROXY}\"\n");
     script.extend(config::client_variables(url).into_iter().map(line));
+    for (name, bundle) in ca_variables {
+        script += &format!("export {name}=\"${{{name}:-{bundle}}}\"\n");
+    }
     plan.want(Stage::Clients, PROFILE, Content::text(&script)).map(drop)
 }

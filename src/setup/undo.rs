@@ -10,7 +10,7 @@ use super::output::{Output, Summary};
 use super::record::{SetupRecord, Stage};
 use super::request::UndoRequest;
 use super::tree::{Change, Tree, failed};
-use super::{diff, firewall, settings, warnings};
+use super::{corporate_ca, diff, firewall, settings, warnings};
 use crate::command::{Error, Sources};
 use crate::config::CREDENTIAL_STORE;
 use crate::node::known_services;
@@ -75,6 +75,7 @@ pub fn undo(
     };
 
     restore(Stage::Clients)?;
+    corporate_ca::update_bundle(&record, &machine, output)?;
     if let (Some(running), true) = (machine.running, request.restart) {
         for name in users.drain(..) {
             if let Err(why) = running.tell("restart", &name) {

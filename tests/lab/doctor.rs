@@ -119,7 +119,10 @@ fn each_step_toward_squid_can_fail() {
     let (_origin, squid) = (lab.origin(), lab.squid().basic("ann", "hunter2").start());
     let at = |url: &str| {
         let url = url.replace("HOST", &format!("ann:hunter2@{PROXY_NAME}"));
-        report(doctor(&lab, &["--upstream", &url, "--upstream-ca", &lab.corp_ca.path]))
+        report(doctor(
+            &lab,
+            &["--no-probe", "--upstream", &url, "--upstream-ca", &lab.corp_ca.path],
+        ))
     };
 
     at("https://HOST:3129").is_healthy().has("ok", "upstream.certificate", &["corp CA"]);
@@ -142,6 +145,30 @@ fn name_that_is_refused_for_want_of_dns_is_not_blamed_on_a_rule() {
     let doctor = doctor(&lab, &flags).args(["--bypass", "10.0.0.0/8", "wiki.example"]);
 
     report(doctor).has("error", "target.route", &["this host's DNS", "never_bypass"]);
+}
+
+#[test]
+fn never_bypass_is_advised_only_where_it_could_help_and_leaks_nothing() {
+    let lab = Lab::new();
+    let advises = |flags: &[&str], host: &str| {
+        let report = report(doctor(&lab, flags).args(["--bypass", host, host]));
+        report.has("error", "target.connection", &[host]).0.contains("never_bypass")
+    };
+    let upstream = ["--upstream", "http://127.0.0.1:9"];
+    lab.node.add_name(ORIGIN_NAME, ORIGIN_IP);
+    lab.node.add_name("web.default.svc", ORIGIN_IP);
+
+    assert!(advises(&upstream, ORIGIN_NAME));
+    assert!(!advises(&[], ORIGIN_NAME));
+    assert!(!advises(&upstream, "web.default.svc"));
+    assert!(!advises(&upstream, "gone.default.svc.cluster.local"));
+}
+
+#[test]
+fn host_with_no_way_out_is_not_healthy() {
+    let lab = Lab::new();
+    let words = ["example.com:443, directly", "setup --upstream"];
+    report(doctor(&lab, &[])).has("error", "target.connection", &words);
 }
 
 #[test]
@@ -176,11 +203,13 @@ fn url_inside_the_cluster_shows_who_answers_on_each_route() {
         "target.other-route",
         &["directly", "200 OK", "to `bypass`"],
     );
-    with("10.0.0.0/8").is_healthy().has("ok", "target.answer", &["directly", "200 OK"]).has(
-        "ok",
-        "target.other-route",
-        &["503", "squid"],
-    );
+    let asked = || squid.accesses().iter().filter(|it| it.target == url).count();
+    squid.wait_for("its log", || (asked() == 1).then_some(()));
+    let direct = with("10.0.0.0/8");
+    direct.is_healthy().has("ok", "target.answer", &["directly", "200 OK"]);
+    assert!(!direct.0.contains("target.other-route") && asked() == 1, "{}", direct.0);
+    let flags = ["--upstream", &squid.url(), "--bypass", "10.0.0.0/8", "--compare", &url];
+    report(doctor(&lab, &flags)).has("ok", "target.other-route", &["503", "squid"]);
     assert!(app.requests().iter().all(|it| it.uri == "/ping" && it.headers["host"] == WORKER_NAME));
 }
 

@@ -8,8 +8,8 @@ const SERVICES: [&str; 4] = ["containerd", "crio", "docker", "kubelet"];
 /// doctor dials nothing for these.
 const NAMES: [&str; 4] = ["NO_PROXY", "no_proxy", "ALL_PROXY", "all_proxy"];
 const PIECES: [&str; 16] = [
-    "%", "%%", "40", "N", "-", "\"", "'", r"\", r"\s", r"\x25", r"\x0", r"\303", r"\251", r"\u00e9",
-    r"\400", "é",
+    "%", "%%", "40", "N", "-", "\"", "'", r"\", r"\s", r"\x25", r"\x0", r"\303", r"\251",
+    r"\u00e9", r"\400", "é",
 ];
 
 #[test]

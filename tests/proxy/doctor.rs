@@ -2,6 +2,7 @@
 
 mod cluster;
 mod daemon;
+mod image;
 mod output;
 mod services;
 mod targets;
@@ -84,9 +85,15 @@ fn docker(host: Builder, variables: impl Display) -> Builder {
     host.file("root/lib/systemd/system/docker.service", unit)
 }
 
-/// Also holds every report to the rules that all must keep.
+/// Without the probe, which a host that has no upstream would send to the internet.
 #[track_caller]
 fn doctor(host: &Builder, targets: &[&str]) -> Report {
+    probing(host, &[&["--no-probe"], targets].concat())
+}
+
+/// Also holds every report to the rules that all must keep.
+#[track_caller]
+fn probing(host: &Builder, targets: &[&str]) -> Report {
     let Finished { code, stdout, stderr } = host.run(&[&["doctor", "--json"], targets].concat());
     let report: Value = serde_json::from_str(&stdout).expect(&stderr);
     let findings = report["findings"].as_array().unwrap().clone();

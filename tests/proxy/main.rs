@@ -5,6 +5,7 @@
 mod auth;
 mod clients;
 mod commands;
+mod corporate_ca;
 mod discovery;
 mod doctor;
 mod failover;

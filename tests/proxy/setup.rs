@@ -28,7 +28,9 @@ fn carries_the_present_proxy_over_and_the_daemon_serves_by_it() {
 
     let said = node.setup(&[]);
 
-    assert_mentions(said.success(), &["proxy of k3s", "got through", "restart", "--pods"]);
+    assert_mentions(said.success(), &["proxy of k3s", "restart", "--pods"]);
+    // This parent only echoes, so the tunnel opens and nothing shows that a pull would work.
+    assert!(!said.stdout.contains("got through") && said.stderr.contains("TLS"), "{said:?}");
     assert_eq!(parent.targets().last().unwrap(), "example.com:443");
     assert_eq!((node.text(PASSWORD).as_str(), node.mode(PASSWORD)), ("p@ss word\n", 0o600));
     for (path, (mode, bytes)) in node.snapshot() {

@@ -7,8 +7,6 @@ use std::path::PathBuf;
 use rustls::RootCertStore;
 
 use crate::config::{Config, Traffic};
-use crate::doctor::attempt::way;
-use crate::doctor::certificate::{Chain, Flaw, roots_in, system_roots};
 use crate::doctor::context::CheckContext;
 use crate::doctor::finding::{Check, Finding};
 use crate::doctor::report::Section;
@@ -18,6 +16,7 @@ use crate::node::inventory::Inventory;
 use crate::node::kubeconfig::Kubeconfig;
 use crate::node::program::cluster_domain;
 use crate::node::rancher::Role;
+use crate::probe::{Chain, Flaw, roots_in, system_roots, way};
 use crate::route::Action;
 use crate::target::{Host, Target};
 use crate::telemetry::RouteRecord;

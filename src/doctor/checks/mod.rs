@@ -5,6 +5,7 @@ pub mod api;
 pub mod cluster;
 pub mod daemon;
 pub mod daemon_network;
+pub mod image;
 pub mod node;
 pub mod service;
 pub mod service_no_proxy;

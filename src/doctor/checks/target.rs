@@ -4,30 +4,33 @@
 //! inferred from a CA that is untrusted or that an administrator has added, and a server's own
 //! private CA looks the same.
 
-use std::cell::LazyCell;
 use std::sync::Arc;
 
 use crate::admin::explain::sentence;
 use crate::config::{Config, Traffic};
-use crate::discover::Learned;
+use crate::discover::{Learned, all_private};
 use crate::doctor::advice;
-use crate::doctor::attempt::Attempt;
-use crate::doctor::certificate::{Chain, Flaw, roots_in, system_roots};
 use crate::doctor::context::CheckContext;
-use crate::doctor::finding::{Check, Finding, millis};
+use crate::doctor::finding::{Check, Finding, Severity, millis};
 use crate::doctor::report::Section;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Destination, Explanation, Gateway};
-use crate::node::files::Files;
 use crate::node::go_proxy::NoProxy;
 use crate::node::overruled::built_in_list;
 use crate::node::program::Program;
-use crate::node::trust_store::added_authorities;
+use crate::probe::{Attempt, Author, Chain, Flaw, Get, TRUST_IT};
 use crate::route::{Action, Client, Hosts, Origin, Rule};
+use crate::target::Host;
 
-pub async fn examine(destination: &Destination, context: &CheckContext<'_>, section: &Section) {
+/// Only with `compare` does an upstream hear of a URL that goes direct.
+pub async fn examine(
+    destination: &Destination,
+    compare: bool,
+    context: &CheckContext<'_>,
+    section: &Section,
+) {
     let explanation = context.gateway.explain(destination).await;
-    section.add(route(destination, &explanation));
+    section.add(route(destination, &explanation, context));
     match explanation.route {
         Action::Block => return section.extend(bypassers(destination, context)),
         Action::Direct if explanation.rule.is_none() => {}
@@ -39,38 +42,85 @@ pub async fn examine(destination: &Destination, context: &CheckContext<'_>, sect
     }
 
     let port = destination.target.port;
-    let gateway = other_way(destination, context, explanation.route);
+    let gateway = (compare || explanation.route == Action::Upstream)
+        .then(|| other_way(destination, context, explanation.route))
+        .flatten();
     // A direct attempt on a redirected port would only come back to firsthop.
     let is_futile = gateway.is_some()
         && explanation.route == Action::Upstream
         && context.redirected.contains(&port);
     let other = async {
         let gateway = gateway.filter(|_| !is_futile)?;
-        Some(Attempt::make(destination, &gateway).await)
+        Some(Attempt::make(destination, &Get::default(), &gateway).await)
     };
-    let (attempt, other) = tokio::join!(Attempt::make(destination, context.gateway), other);
-    let (target, way) = (&destination.target, attempt.way());
-    section.extend(attempt.connected.map(|took| {
-        Check::TargetConnection.ok(format_args!("connected to {target} {way} in {}", millis(took)))
+    let get = Get::default();
+    let (attempt, other) = tokio::join!(Attempt::make(destination, &get, context.gateway), other);
+    let own = other.as_ref().and_then(|other| other.chain.as_ref()).map(|(it, _)| it);
+    section.extend(steps(destination, &explanation, &attempt, own, context));
+    section.extend(other.map(|other| {
+        let may_leave = !is_internal(destination, &explanation, &attempt);
+        comparison(destination, &attempt, &other, may_leave, context)
     }));
-    if let Some((chain, took)) = &attempt.chain {
-        let own = other.as_ref().and_then(|other| other.chain.as_ref()).map(|(it, _)| it);
-        let upstream = attempt.trail.upstream.as_ref();
-        let resigned = upstream.and_then(|it| resigned(destination, context, it, chain, own));
-        section.add(resigned.unwrap_or_else(|| certificate(destination, chain, *took)));
-    }
-    section.extend(answer(destination, &attempt));
-    section.extend(attempt.failure.as_ref().map(|failure| {
-        let check =
-            if attempt.chain.is_some() { Check::TargetAnswer } else { Check::TargetConnection };
-        check.error(format_args!("{destination}, {way}: {failure}"), remedy(destination, failure))
-    }));
-    section.extend(other.map(|other| compare(destination, &attempt, &other)));
     section.extend(is_futile.then(|| {
         Check::TargetOtherRoute.ok(format_args!(
             "{destination} was not tried directly, as port {port} is redirected to firsthop"
         ))
     }));
+}
+
+/// Tries a public host that the user has not asked for, and which a policy may therefore refuse.
+pub async fn probe(destination: &Destination, context: &CheckContext<'_>, section: &Section) {
+    let explanation = context.gateway.explain(destination).await;
+    if let Some(barred) = context.barring(Check::TargetConnection, &explanation) {
+        return section.add(barred);
+    }
+    let attempt = Attempt::make(destination, &Get::default(), context.gateway).await;
+    let is_denied = |it: &Failure| matches!(it.cause, Cause::Denied(_) | Cause::Blocked);
+    let is_refused = attempt.failure.as_ref().is_some_and(is_denied)
+        || attempt.answer(context.roots).is_some_and(|(_, author)| author == Author::Proxy);
+    for mut finding in steps(destination, &explanation, &attempt, None, context) {
+        match (finding.id, finding.severity) {
+            (Check::TargetConnection | Check::TargetAnswer, Severity::Error) if is_refused => {
+                finding.severity = Severity::Warning;
+                finding.fix = "that may be policy, but then nothing shows that a pull works: run \
+                    `firsthop doctor --image REF` with an image that you need"
+                    .into();
+            }
+            // This host has a public CA, so something on the way has replaced its certificate.
+            (Check::TargetCertificate, Severity::Warning) => finding.severity = Severity::Error,
+            _ => {}
+        }
+        section.add(finding);
+    }
+}
+
+/// A finding for each step of `attempt`. `own` is what the server shows when it is asked directly.
+fn steps(
+    destination: &Destination,
+    explanation: &Explanation,
+    attempt: &Attempt,
+    own: Option<&Chain>,
+    context: &CheckContext<'_>,
+) -> Vec<Finding> {
+    let (target, way) = (&destination.target, attempt.way());
+    let connection = attempt.connected.map(|took| {
+        Check::TargetConnection.ok(format_args!("connected to {target} {way} in {}", millis(took)))
+    });
+    let tls = attempt.chain.as_ref().map(|(chain, took)| {
+        let upstream = attempt.trail.upstream.as_ref();
+        let resigned = upstream.and_then(|it| resigned(destination, context, it, chain, own));
+        resigned.unwrap_or_else(|| certificate(destination, context, chain, *took))
+    });
+    let failure = attempt.failure.as_ref().map(|failure| {
+        let check =
+            if attempt.chain.is_some() { Check::TargetAnswer } else { Check::TargetConnection };
+        let fix = remedy(destination, explanation, attempt, failure, context);
+        check.error(format_args!("{destination}, {way}: {failure}"), fix)
+    });
+    [connection, tls, answer(destination, attempt, context), failure]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The services that would give a corporate proxy what a rule sends direct.
@@ -146,30 +196,26 @@ fn resigned(
     own: Option<&Chain>,
 ) -> Option<Finding> {
     let (host, authority) = (&destination.target.host, &chain.authority);
-    let flaw = chain.flaw(host, Some(&system_roots(None)));
-    let added = LazyCell::new(|| {
-        let authorities = added_authorities(&mut Files::under(&context.gateway.config.root));
-        authorities.iter().any(|pem| chain.leads_to(&roots_in(pem)))
-    });
+    let flaw = chain.flaw(host, Some(&context.roots.trusted));
     let doubt = match (own, flaw) {
         (_, Some(flaw)) if flaw != Flaw::Untrusted => return None,
         (Some(own), _) if own.authority == *authority => return None,
         (Some(own), _) => format!("; the server's own CA is \"{}\"", own.authority),
-        (None, _) if flaw.is_some() || *added => {
+        (None, _) if context.roots.may_be_proxys(chain) => {
             ", unless that is the server's own private CA".into()
         }
         (None, _) => return None,
     };
-    let message = format!("{upstream} re-signs TLS for {host} with the CA \"{authority}\"{doubt}");
+    let authority = chain.authority_in_full();
+    let message = format!("{upstream} re-signs TLS for {host} with the CA {authority}{doubt}");
     let pods = "pods and helm jobs have their images' roots, and each needs that CA too";
     Some(match flaw {
         None => Check::TargetResigned.advise(message, format_args!("this host trusts it; {pods}")),
         Some(_) => Check::TargetResigned.error(
             message,
             format_args!(
-                "get that CA's certificate from the proxy's owners, add it to this host's roots \
-                 (update-ca-certificates or update-ca-trust), and restart k3s, containerd and \
-                 Docker; {pods}. firsthop does not: it passes tunnels untouched"
+                "containerd, Docker and other clients refuse a CA that this host does not trust: \
+                 {TRUST_IT}; {pods}"
             ),
         ),
     })
@@ -179,15 +225,22 @@ fn variable_name(destination: &Destination) -> &'static str {
     if destination.traffic == Traffic::Requests { "HTTP_PROXY" } else { "HTTPS_PROXY" }
 }
 
-fn route(destination: &Destination, explanation: &Explanation) -> Finding {
+fn route(
+    destination: &Destination,
+    explanation: &Explanation,
+    context: &CheckContext<'_>,
+) -> Finding {
     let (sentence, target) = (sentence(explanation), &destination.target);
     let fix = match explanation {
-        Explanation { dns_error: Some(_), .. } => {
+        Explanation { dns_error: Some(_), .. }
+            if has_upstream(context) && !is_local(&target.host) =>
+        {
             format!(
                 "mend this host's DNS; or, if {} belongs upstream, add it to `never_bypass`",
                 target.host
             )
         }
+        Explanation { dns_error: Some(_), .. } => "mend this host's DNS".into(),
         Explanation { route: Action::Block, .. } => {
             format!("if {target} should be reachable, take that rule out of `block`")
         }
@@ -199,18 +252,27 @@ fn route(destination: &Destination, explanation: &Explanation) -> Finding {
     Check::TargetRoute.error(sentence.trim_end(), fix)
 }
 
-fn certificate(destination: &Destination, chain: &Chain, took: std::time::Duration) -> Finding {
+fn certificate(
+    destination: &Destination,
+    context: &CheckContext<'_>,
+    chain: &Chain,
+    took: std::time::Duration,
+) -> Finding {
     let host = &destination.target.host;
     let subject = format!("TLS with {host} took {}; its certificate", millis(took));
-    let Some(flaw) = chain.flaw(host, Some(&system_roots(None))) else {
+    let Some(flaw) = chain.flaw(host, Some(&context.roots.trusted)) else {
         return Check::TargetCertificate.ok(format_args!("{subject} {chain}"));
     };
     let message = format!("{subject} {}", chain.describe(flaw, host));
     match flaw {
         // A client may bring a CA of its own, as kubectl does.
-        Flaw::Untrusted => {
-            Check::TargetCertificate.warning(message, "give that CA to the clients that call it")
-        }
+        Flaw::Untrusted => Check::TargetCertificate.warning(
+            message,
+            format_args!(
+                "if that CA is the server's own, give it to the clients that call it; if it is a \
+                 proxy's, {TRUST_IT}"
+            ),
+        ),
         Flaw::OtherName => {
             Check::TargetCertificate.error(message, "call the server by a name that it has")
         }
@@ -219,30 +281,51 @@ fn certificate(destination: &Destination, chain: &Chain, took: std::time::Durati
     }
 }
 
-fn answer(destination: &Destination, attempt: &Attempt) -> Option<Finding> {
-    let ((reply, took), way) = (attempt.reply.as_ref()?, attempt.way());
-    let message =
-        |who| format!("GET {destination}, {way}: {who} answered in {} with {reply}", millis(*took));
-    Some(if attempt.reply_of_origin().is_none() {
-        Check::TargetAnswer.error(message("the proxy itself"), bypass_or_ask(destination))
-    } else if reply.status.is_server_error() {
-        Check::TargetAnswer
-            .warning(message("the server"), "look at the log of the one that those fields name")
-    } else {
-        Check::TargetAnswer.ok(message("the server"))
+fn answer(
+    destination: &Destination,
+    attempt: &Attempt,
+    context: &CheckContext<'_>,
+) -> Option<Finding> {
+    let ((reply, author), way) = (attempt.answer(context.roots)?, attempt.way());
+    let took = millis(attempt.reply.as_ref()?.1);
+    let message = |who| format!("GET {destination}, {way}: {who} answered in {took} with {reply}");
+    Some(match author {
+        Author::Proxy => {
+            Check::TargetAnswer.error(message("the proxy itself"), bypass_or_ask(destination))
+        }
+        Author::Unknown => Check::TargetAnswer.warning(
+            message("the proxy or the server"),
+            "nothing in it tells which; read the page with curl, or ask the proxy's owners",
+        ),
+        Author::Server if reply.status.is_server_error() => Check::TargetAnswer
+            .warning(message("the server"), "look at the log of the one that those fields name"),
+        Author::Server => Check::TargetAnswer.ok(message("the server")),
     })
 }
 
-fn compare(destination: &Destination, attempt: &Attempt, other: &Attempt) -> Finding {
+fn comparison(
+    destination: &Destination,
+    attempt: &Attempt,
+    other: &Attempt,
+    may_leave: bool,
+    context: &CheckContext<'_>,
+) -> Finding {
     let outcome = match (&other.reply, &other.failure) {
         (Some((reply, _)), _) => reply.to_string(),
         (_, Some(failure)) => failure.to_string(),
         _ => "a connection".into(),
     };
     let message = format!("{destination}, {} instead: {outcome}", other.way());
-    let key = if other.trail.upstream.is_some() { "never_bypass" } else { "bypass" };
-    let switch = format!("to go that way, add {} to `{key}`", destination.target.host);
-    match (attempt.reply_of_origin(), other.reply_of_origin()) {
+    let host = &destination.target.host;
+    let switch = match other.trail.upstream {
+        None => format!("to go that way, add {host} to `bypass`"),
+        Some(_) if may_leave => format!("to go that way, add {host} to `never_bypass`"),
+        Some(_) => format!("{host} is internal, so keep it direct"),
+    };
+    let [ours, others] = [attempt, other].map(|it| {
+        it.answer(context.roots).filter(|(_, author)| *author != Author::Proxy).map(|(it, _)| it)
+    });
+    match (ours, others) {
         (Some(one), Some(other)) if !one.resembles(other) => Check::TargetOtherRoute.warning(
             format_args!("{message}; so the two routes lead to different servers"),
             format_args!("decide which of them is meant; {switch}"),
@@ -252,7 +335,14 @@ fn compare(destination: &Destination, attempt: &Attempt, other: &Attempt) -> Fin
     }
 }
 
-fn remedy(destination: &Destination, failure: &Failure) -> String {
+/// What to do about the `failure` that ended `attempt`.
+pub fn remedy(
+    destination: &Destination,
+    explanation: &Explanation,
+    attempt: &Attempt,
+    failure: &Failure,
+    context: &CheckContext<'_>,
+) -> String {
     let host = &destination.target.host;
     match (&failure.hop, failure.phase, failure.cause) {
         (Hop::Upstream(_), _, Cause::Credentials) => {
@@ -262,10 +352,50 @@ fn remedy(destination: &Destination, failure: &Failure) -> String {
         (Hop::Upstream(_), ..) => "mend the upstream first".into(),
         (Hop::Origin(_), Phase::Lookup, _)
         | (Hop::Origin(_), Phase::Dial, Cause::Timeout | Cause::NetworkUnreachable) => {
-            format!("if only an upstream can reach it, add {host} to `never_bypass`")
+            if is_internal(destination, explanation, attempt) {
+                format!("{host} is internal: check its name, this host's DNS and the route to it")
+            } else if has_upstream(context) {
+                format!("if only an upstream can reach it, add {host} to `never_bypass`")
+            } else {
+                "check this host's DNS and routes; if the way out is a proxy, name it with \
+                 `sudo firsthop setup --upstream URL`"
+                    .into()
+            }
+        }
+        // A filter that reads the name in the handshake can refuse only by breaking it off.
+        (Hop::Origin(_), Phase::Tls, Cause::Reset | Cause::Timeout)
+            if attempt.trail.upstream.is_some() =>
+        {
+            bypass_or_ask(destination)
         }
         (Hop::Origin(_), ..) => "check the scheme and the port, and that the server runs".into(),
         (Hop::Here | Hop::Client, ..) => "change the setting or the URL that this names".into(),
+    }
+}
+
+fn has_upstream(context: &CheckContext<'_>) -> bool {
+    let config = &context.gateway.config;
+    config.pac.is_some() || config.upstreams.iter().any(|upstream| upstream.url.is_some())
+}
+
+/// Whether advice to send it upstream would be advice to leak it.
+fn is_internal(destination: &Destination, explanation: &Explanation, attempt: &Attempt) -> bool {
+    let is_users = |rule: &Arc<Rule>| matches!(rule.origin, Origin::File(..) | Origin::Setting(_));
+    is_local(&destination.target.host)
+        || all_private(&explanation.resolved)
+        || !attempt.trail.rule.as_ref().is_none_or(is_users)
+}
+
+/// Whether its spelling shows that it means nothing outside.
+fn is_local(host: &Host) -> bool {
+    match host {
+        Host::Ip(address) => all_private(&[*address]),
+        Host::Name(name) => {
+            let is_private = |domain| ["local", "internal", "home.arpa"].contains(&domain);
+            name.is_dotless()
+                || name.suffixes().any(is_private)
+                || name.as_str().split('.').skip(1).any(|label| label == "svc")
+        }
     }
 }
 

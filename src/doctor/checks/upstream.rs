@@ -10,16 +10,16 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use secrecy::ExposeSecret as _;
 
-use super::upstream_login::{PROBE, Probe};
+use super::upstream_login::Probe;
 use crate::config::{self, Config, Credentials, ProxyScheme, ProxyUrl, Secret};
 use crate::discover::Learned;
-use crate::doctor::certificate::{Chain, Flaw, system_roots};
 use crate::doctor::finding::{Check, Finding, millis};
 use crate::doctor::proxy::{NamedBy, Proxy};
 use crate::doctor::report::{Report, Section, Topic};
 use crate::failure::{Cause, Failure, Hop};
 use crate::gateway::{Destination, Gateway};
 use crate::net::{Dialer, Stream};
+use crate::probe::{Chain, DEFAULT_TARGET as PROBE, Flaw, system_roots};
 use crate::target::{Host, Target};
 use crate::text::listed;
 

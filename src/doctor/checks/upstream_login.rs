@@ -10,13 +10,12 @@ use crate::config::{Auth, ProxyScheme};
 use crate::doctor::finding::{Check, Finding, excerpt, millis};
 use crate::doctor::proxy::{NamedBy, Proxy};
 use crate::failure::{Cause, Failure};
+use crate::probe::DEFAULT_TARGET as PROBE;
 use crate::target::Target;
 use crate::text::listed;
 use crate::upstream::Upstream;
 
-/// What a proxy is asked for. A refusal will do, as it has checked the credentials by then.
-pub const PROBE: &str = "example.com:443";
-
+/// A CONNECT. A refusal will do, as the proxy has checked the credentials by then.
 pub struct Probe {
     /// The schemes of login that the proxy has offered.
     offered: Vec<String>,

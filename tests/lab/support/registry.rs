@@ -27,6 +27,16 @@ pub struct Registry {
 
 impl Registry {
     pub fn start(lab: &Lab) -> Self {
+        Self::with_middleware(lab, &json!({}))
+    }
+
+    /// It answers a request for a blob with a redirect to `url`, as one with a CDN does.
+    pub fn redirecting(lab: &Lab, url: &str) -> Self {
+        let redirect = json!({"name": "redirect", "options": {"baseurl": url}});
+        Self::with_middleware(lab, &json!({"storage": [redirect]}))
+    }
+
+    fn with_middleware(lab: &Lab, middleware: &Value) -> Self {
         let host = &lab.internet;
         lab.corp.add_name(REGISTRY, ORIGIN_IP);
         host.add_name(REGISTRY, ORIGIN_IP);
@@ -34,6 +44,7 @@ impl Registry {
         let config = json!({
             "version": 0.1,
             "storage": {"filesystem": {"rootdirectory": host.path("images")}},
+            "middleware": middleware,
             "http": {"addr": ":443", "tls": {"certificate": cert, "key": key}},
         });
         let config = host.write("registry.yml", config.to_string());

@@ -25,8 +25,8 @@ fn text_has_fixes_and_a_sum_and_progress_is_on_stderr() {
 #[test]
 fn colour_can_be_forced_and_no_color_wins() {
     let forced = host().env("CLICOLOR_FORCE", 1);
-    assert!(forced.run(&["doctor"]).success().contains('\x1b'));
-    assert!(!forced.env("NO_COLOR", 1).run(&["doctor"]).success().contains('\x1b'));
+    assert!(forced.run(&["doctor", "--no-probe"]).success().contains('\x1b'));
+    assert!(!forced.env("NO_COLOR", 1).run(&["doctor", "--no-probe"]).success().contains('\x1b'));
 }
 
 #[test]

@@ -135,3 +135,55 @@ fn service_that_would_send_it_upstream_is_named() {
     with("127.0.0.0/8").has("warning", "target.service", &["docker", "app.localhost"]);
     with(".localhost").is_healthy().lacks("target.service");
 }
+
+#[test]
+fn plain_doctor_completes_tls_and_names_the_ca() {
+    let corp = Authority::new("Corp CA");
+    let parent = inspecting(&corp.issue("example.com"));
+
+    let words = ["Corp CA", "fingerprint is unknown", "setup --corporate-ca"];
+    probing(&host().upstream(&parent), &[]).has("error", "target.re-signed", &words);
+    probing(&trusting(&corp).upstream(&parent), &[]).is_healthy().has(
+        "ok",
+        "target.answer",
+        &["200"],
+    );
+    let echoing = Parent::accepting();
+    probing(&host().upstream(&echoing), &[]).has("error", "target.connection", &["TLS"]);
+    let strict = Parent::answering("HTTP/1.1 403 Forbidden\r\n\r\n");
+    probing(&host().upstream(&strict), &[]).has("warning", "target.connection", &["--image"]);
+}
+
+#[test]
+fn refusal_inside_tls_is_told_from_the_servers_own() {
+    let corp = Authority::new("Corp CA");
+    let host = trusting(&corp).file("root/usr/local/share/ca-certificates/corp.crt", corp.pem());
+    for (status, field, severity, who) in [
+        ("403 Forbidden", "X-Squid-Error: ERR_ACCESS_DENIED 0", "error", "the proxy itself"),
+        (
+            "403 Forbidden",
+            "Proxy-Status: p; error=http_request_denied",
+            "error",
+            "the proxy itself",
+        ),
+        ("307 Elsewhere", "Server: Zscaler/6.2", "error", "the proxy itself"),
+        ("403 Forbidden", "Content-Type: text/html", "warning", "the proxy or the server"),
+        ("403 Forbidden", "Content-Type: application/xml", "ok", ": the server"),
+        ("401 Unauthorized", "WWW-Authenticate: Basic", "ok", ": the server"),
+    ] {
+        let config = corp.issue(FAR).server();
+        let parent = Parent::scripted(move |mut wire| {
+            if wire.request().is_some()
+                && wire.send("HTTP/1.1 200 OK\r\n\r\n")
+                && let Ok(mut wire) = wire.tls_server(config.clone())
+                && wire.request().is_some()
+            {
+                wire.respond(status, &[field], "");
+            }
+        });
+        let report = doctor(&host.clone().upstream(&parent), &[FAR, &format!("{FAR}:5000")]);
+        for port in [":443", ":5000"] {
+            report.has(severity, "target.answer", &[who, port]);
+        }
+    }
+}

@@ -12,12 +12,13 @@ use rustls::server::ParsedCertificate;
 use x509_parser::extensions::GeneralName;
 use x509_parser::parse_x509_certificate;
 
-use super::finding::excerpt;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::Stream;
 use crate::net::tls::{self, Connector, PROVIDER, Trust};
+use crate::node::files::Files;
+use crate::node::trust_store;
 use crate::target::Host;
-use crate::text::listed;
+use crate::text::{excerpt, listed};
 
 /// How long before its end a certificate is warned of.
 const NOTICE_SECONDS: i64 = 14 * 24 * 3600;
@@ -30,6 +31,14 @@ pub struct Chain {
     pub authority: String,
     not_before: Timestamp,
     not_after: Timestamp,
+}
+
+/// The CAs of a node.
+#[derive(Clone)]
+pub struct Roots {
+    pub trusted: RootCertStore,
+    /// Those that an administrator has added, which no public server has.
+    added: RootCertStore,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -119,12 +128,30 @@ impl Chain {
         tls::fingerprint(&self.leaf)
     }
 
+    /// The CA's subject and fingerprint, by which a person can tell whether a file holds that CA.
+    pub fn authority_in_full(&self) -> String {
+        let (authority, last) = (&self.authority, self.rest.last().unwrap_or(&self.leaf));
+        let fingerprint = tls::fingerprint(last);
+        match parse_x509_certificate(last).map(|(_, last)| last) {
+            Ok(last) if last.subject() == last.issuer() => {
+                format!("\"{authority}\" (SHA-256 {fingerprint})")
+            }
+            Ok(last) if !self.rest.is_empty() => {
+                let subject = excerpt(&last.subject().to_string());
+                format!("\"{authority}\" (by way of \"{subject}\", SHA-256 {fingerprint})")
+            }
+            _ => format!("\"{authority}\" (not sent, so its fingerprint is unknown)"),
+        }
+    }
+
     /// Words that complete "the certificate ...".
     pub fn describe(&self, flaw: Flaw, host: &Host) -> String {
         match flaw {
             Flaw::Expired => format!("expired at {}", self.not_after),
             Flaw::NotYetValid => format!("is not valid before {}", self.not_before),
-            Flaw::Untrusted => format!("is from \"{}\", which is not trusted", self.authority),
+            Flaw::Untrusted => {
+                format!("is from {}, which is not trusted", self.authority_in_full())
+            }
             Flaw::OtherName if self.names.is_empty() => format!("names no host, so not {host}"),
             Flaw::OtherName => format!("is for {}, not {host}", listed(&self.names)),
         }
@@ -135,6 +162,30 @@ impl Chain {
 impl fmt::Display for Chain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "is from \"{}\" and expires on {}", self.authority, self.not_after.strftime("%F"))
+    }
+}
+
+impl Roots {
+    /// This process's roots, and the bundle among `files`, which may be another system's.
+    pub fn of(files: &mut Files) -> Self {
+        let (mut trusted, mut added) = (system_roots(None), RootCertStore::empty());
+        let bundle = trust_store::bundle(files).and_then(|path| files.text(path));
+        trusted.extend(bundle.iter().flat_map(|pem| roots_in(pem).roots));
+        added
+            .extend(trust_store::added_authorities(files).iter().flat_map(|it| roots_in(it).roots));
+        Self { trusted, added }
+    }
+
+    /// As they would be if an administrator had added the CAs in `pem`.
+    pub fn with(mut self, pem: &str) -> Self {
+        self.trusted.extend(roots_in(pem).roots);
+        self.added.extend(roots_in(pem).roots);
+        self
+    }
+
+    /// Whether `chain` is not from a public CA. A server's own private CA looks the same.
+    pub fn may_be_proxys(&self, chain: &Chain) -> bool {
+        chain.leads_to(&self.added) || !chain.leads_to(&self.trusted)
     }
 }
 
