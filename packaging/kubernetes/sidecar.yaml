@@ -8,7 +8,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      # firsthop finds the cluster's domain in the pod's resolv.conf, and needs no credentials.
+      # firsthop asks the pod's DNS which names and addresses are the cluster's, and needs no credentials.
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -25,8 +25,6 @@ spec:
             - name: FIRSTHOP_UPSTREAM
               valueFrom:
                 secretKeyRef: {name: firsthop, key: upstream}
-            # The pod and service networks, for what is dialled by address. These are k3s's.
-            - {name: FIRSTHOP_BYPASS, value: "10.42.0.0/16,10.43.0.0/16"}
           # The other containers wait for this.
           startupProbe:
             exec: {command: [firsthop, health]}

@@ -1,16 +1,21 @@
-//! This host: its names, addresses and attached subnets, and what a pod is told of its cluster.
+//! This host: its names, addresses, subnets and routes, and what a pod is told of its cluster.
 
 use std::io;
 use std::net::IpAddr;
 
+use super::cni;
 use crate::node::facts::{Fact, Facts};
 use crate::node::files::Files;
 use crate::route::Provenance;
 use crate::sys::{self, interfaces};
 
+const API_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
+
 pub fn interfaces() -> io::Result<Facts> {
-    let mut facts = Facts::default();
-    for interfaces::Address { net, link } in interfaces::addresses()? {
+    let addresses = interfaces::addresses()?;
+    let in_pod = if std::env::var_os(API_VARIABLE).is_some() { &addresses[..] } else { &[] };
+    let mut facts = cni::facts(interfaces::routes(|route| cni::leads_to_pods(route, in_pod))?);
+    for interfaces::Address { net, link } in addresses {
         // These are built in. Leaving them out spares a new table for each pod that starts.
         if net.addr().is_loopback()
             || matches!(net.addr(), IpAddr::V6(a) if a.is_unicast_link_local())
@@ -54,14 +59,18 @@ pub fn names(files: &mut Files) -> Facts {
 /// `None` outside a pod.
 pub fn pod(files: &mut Files) -> Option<Facts> {
     let mut facts = Facts::default();
-    let api = std::env::var("KUBERNETES_SERVICE_HOST").ok()?;
-    facts.add(&Provenance::Other("KUBERNETES_SERVICE_HOST".into()), Fact::host(&api));
+    let api = std::env::var(API_VARIABLE).ok()?;
+    facts.add(&Provenance::Other(API_VARIABLE.into()), Fact::host(&api));
     let resolver = files.text("/etc/resolv.conf").unwrap_or_default();
-    let search = resolver.lines().filter_map(|line| line.strip_prefix("search"));
-    let domains = search.flat_map(str::split_whitespace).filter_map(|it| it.strip_prefix("svc."));
-    facts.add(
-        &Provenance::setting("search", "/etc/resolv.conf".as_ref()),
-        domains.flat_map(Fact::domain),
-    );
+    let words = |key| {
+        resolver.lines().filter_map(move |it| it.strip_prefix(key)).flat_map(str::split_whitespace)
+    };
+    let from = |key| Provenance::setting(key, "/etc/resolv.conf".as_ref());
+    // With the node's own file, as under `dnsPolicy: Default`, there is no such domain.
+    for domain in words("search").filter_map(|it| it.strip_prefix("svc.")) {
+        facts.add(&from("search"), Fact::domain(domain));
+        let servers = words("nameserver").flat_map(str::parse);
+        facts.add(&from("nameserver"), servers.map(Fact::Host));
+    }
     Some(facts)
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::net::dns::ClusterDns;
 use crate::route::Rule;
 use crate::target::Name;
 
@@ -16,8 +17,13 @@ pub struct Learned {
     /// choice, so they hold only on `kubelet_ports`.
     pub nodes: HashMap<Name, Vec<IpAddr>>,
     pub kubelet_ports: Vec<u16>,
-    /// Who may use a listener for pods.
+    /// As the cluster's settings and its Nodes give them.
     pub pod_networks: Vec<IpNet>,
+    /// Other networks of pods, which only the CNI's routes show. They come and go.
+    pub routed_pods: Vec<IpNet>,
+    pub dns: Option<Arc<ClusterDns>>,
+    /// Whether any Service network is known. A sidecar, which has no credentials, knows none.
+    pub has_service_network: bool,
     /// Nodes are followed, or are about to be, here or by `firsthop discover`: an unknown name on
     /// a kubelet's port is worth a short wait.
     pub follows_nodes: bool,
@@ -26,4 +32,11 @@ pub struct Learned {
     /// The API has been asked for its first list, here or by `firsthop discover`, and has neither
     /// given it nor failed. A private address that has no rule may be about to get one.
     pub first_list_pending: bool,
+}
+
+impl Learned {
+    /// Whether a client at `address` may use a listener for pods.
+    pub fn is_pod(&self, address: IpAddr) -> bool {
+        self.pod_networks.iter().chain(&self.routed_pods).any(|net| net.contains(&address))
+    }
 }

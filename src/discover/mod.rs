@@ -4,6 +4,7 @@
 //! good ones, and `trust` judges them. The `engine` repeats that whenever a link, a file or the
 //! API announces a change, and `service` runs it for the daemon and for the commands.
 
+mod cni;
 mod dialer;
 mod engine;
 mod guess;
@@ -11,6 +12,7 @@ mod host;
 pub mod kube;
 mod learned;
 mod lock;
+mod name_server;
 pub mod scan;
 mod service;
 pub mod state;

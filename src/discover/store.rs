@@ -7,6 +7,7 @@
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, mem};
 
@@ -17,7 +18,7 @@ use super::learned::Learned;
 use super::scan::{Published, Scan};
 use super::state::State;
 use super::status::{Health, SourceStatus};
-use super::{guess, trust};
+use super::{cni, guess, name_server, trust};
 use crate::node::facts::{Fact, Facts, Knowledge};
 use crate::node::files::Problem;
 use crate::node::reading::Reading;
@@ -130,8 +131,15 @@ impl FactStore {
         });
         let known = own.chain(published);
         let guesses = guess::surviving(known.clone());
-        let known = known.filter(|(from, _)| !from.is_provisional());
-        let (mut learned, warnings) = trust::judge(known.chain(&guesses.0), before);
+        let is_route = |from: &Provenance| matches!(from, Provenance::Route(_));
+        let routes = known.clone().filter(|(from, _)| is_route(from));
+        let known = known.filter(|(from, _)| !from.is_provisional() && !is_route(from));
+        let mut known = known.chain(&guesses.0);
+        let (mut learned, mut warnings) = trust::judge(known.clone(), before);
+        warnings.extend(cni::learn(&mut learned, routes));
+        learned.dns = name_server::find(known.clone()).map(Arc::new);
+        learned.has_service_network =
+            known.any(|(_, facts)| facts.iter().any(|it| matches!(it, Fact::Services(_))));
         learned.follows_nodes = self.follows_nodes();
         learned.api_server = self.api_server();
         learned.first_list_pending = self.first_list_pending();

@@ -17,6 +17,7 @@ pub fn host(bytes: &[u8], root: &Path) {
     hosts(bytes);
     interfaces::link(bytes).iter().for_each(|(_, link)| assert_one_line(&link.name));
     interfaces::address(bytes);
+    interfaces::route(bytes, &Default::default());
 }
 
 /// Whatever else is set, a password in a variable is never shown.

@@ -52,7 +52,7 @@ impl ClientPolicy {
         let holds = |networks: &[ipnet::IpNet]| networks.iter().any(|net| net.contains(&address));
         match self.listeners.iter().find(|listener| listener.address == local) {
             Some(Listen { pods: true, allow, .. })
-                if holds(allow) || holds(&gateway.learned().pod_networks) =>
+                if holds(allow) || gateway.learned().is_pod(address) =>
             {
                 Ok(Client::Pod)
             }

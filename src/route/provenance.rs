@@ -19,6 +19,8 @@ pub enum Provenance {
     Unconfirmed(Box<Self>),
     /// An interface of this host, by name.
     Interface(Box<str>),
+    /// A route that the CNI has made, by the name of its link.
+    Route(Box<str>),
     HostName,
     /// A longer form of the host's name, from `/etc/hosts`.
     HostAlias,
@@ -72,6 +74,7 @@ impl fmt::Display for Provenance {
             Self::ConfigMap(name) => write!(f, "ConfigMap {name}"),
             Self::Unconfirmed(object) => write!(f, "{object}{UNCONFIRMED}"),
             Self::Interface(name) => write!(f, "interface {name}"),
+            Self::Route(link) => write!(f, "route {link}"),
             Self::HostName => f.write_str("host name"),
             Self::HostAlias => f.write_str("host name in /etc/hosts"),
             Self::Setting { key, file } => write!(f, "{key} in {file}"),
@@ -96,6 +99,7 @@ impl From<&str> for Provenance {
                 }
             }
             Some(("interface", name)) => Self::Interface(name.into()),
+            Some(("route", link)) => Self::Route(link.into()),
             Some(("host", "name")) => Self::HostName,
             Some(("host", "name in /etc/hosts")) => Self::HostAlias,
             Some((distribution, rest)) if let Some(key) = rest.strip_prefix("default ") => {

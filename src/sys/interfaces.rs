@@ -1,4 +1,4 @@
-//! This host's addresses and links, from rtnetlink(7).
+//! This host's addresses, links and routes, from rtnetlink(7).
 
 use std::collections::HashMap;
 use std::io;
@@ -12,10 +12,11 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// The sizes of `nlmsghdr`, `ifinfomsg` and `ifaddrmsg`.
+/// The sizes of `nlmsghdr`, `ifinfomsg`, `ifaddrmsg` and `rtmsg`.
 const HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
+const ROUTE_HEADER: usize = 12;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -30,26 +31,55 @@ pub struct Link {
     pub has_carrier: bool,
     /// Ethernet or the like, real or virtual: neither loopback nor a tunnel.
     pub is_segment: bool,
+    /// One end of a virtual pair, as a container has.
+    pub is_veth: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub destination: IpNet,
+    /// A black hole has none, and a route with several paths has no single one.
+    pub link: Option<Link>,
+    pub author: Author,
+}
+
+/// The program that has made a route, where the route says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Author {
+    Bird,
+    /// Calico's agent.
+    Felix,
+    Other,
 }
 
 /// Every address of this host.
 pub fn addresses() -> io::Result<Vec<Address>> {
-    let mut attempts = 0..4;
-    loop {
-        match snapshot() {
-            Err(Errno::AGAIN) if attempts.next().is_some() => {}
-            result => return Ok(result?),
-        }
-    }
+    snapshot(|socket, links| {
+        dump(socket, libc::RTM_GETADDR, ADDRESS_HEADER, |message| {
+            let (index, net) = address(message)?;
+            Some(Address { net, link: links.get(&index)?.clone() })
+        })
+    })
 }
 
-/// Announces changes to what [`addresses`] returns.
+/// The routes of the main table that are `wanted`. A router may have a million others.
+pub fn routes(wanted: impl Fn(&Route) -> bool) -> io::Result<Vec<Route>> {
+    snapshot(|socket, links| {
+        dump(socket, libc::RTM_GETROUTE, ROUTE_HEADER, |it| route(it, links).filter(&wanted))
+    })
+}
+
+/// Announces changes to what [`addresses`] and [`routes`] return.
 pub struct Changes(AsyncFd<OwnedFd>);
 
 impl Changes {
     pub fn subscribe() -> io::Result<Self> {
         let socket = open(SocketFlags::NONBLOCK)?;
-        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        let groups = libc::RTMGRP_LINK
+            | libc::RTMGRP_IPV4_IFADDR
+            | libc::RTMGRP_IPV6_IFADDR
+            | libc::RTMGRP_IPV4_ROUTE
+            | libc::RTMGRP_IPV6_ROUTE;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups.cast_unsigned()))?;
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
         Ok(Self(unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?))
@@ -79,12 +109,17 @@ fn open(flags: SocketFlags) -> Result<OwnedFd, Errno> {
     net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags | SocketFlags::CLOEXEC, None)
 }
 
-fn snapshot() -> Result<Vec<Address>, Errno> {
-    let socket = open(SocketFlags::empty())?;
-    let links: HashMap<_, _> = dump(&socket, libc::RTM_GETLINK, LINK_HEADER, link)?;
-    let addresses: Vec<_> = dump(&socket, libc::RTM_GETADDR, ADDRESS_HEADER, address)?;
-    let on_link = |(index, net)| Some(Address { net, link: links.get(&index)?.clone() });
-    Ok(addresses.into_iter().filter_map(on_link).collect())
+/// Reads the links, and then a table that refers to them. It starts again if either has changed.
+fn snapshot<T>(read: impl Fn(&OwnedFd, &HashMap<u32, Link>) -> Result<T, Errno>) -> io::Result<T> {
+    let mut attempts = 0..4;
+    loop {
+        let socket = open(SocketFlags::empty())?;
+        match dump(&socket, libc::RTM_GETLINK, LINK_HEADER, link).and_then(|it| read(&socket, &it))
+        {
+            Err(Errno::AGAIN) if attempts.next().is_some() => {}
+            result => return Ok(result?),
+        }
+    }
 }
 
 /// Fails with `EAGAIN` when the table changed under the dump, which may then have skipped entries.
@@ -92,7 +127,7 @@ fn dump<T, All: Default + Extend<T>>(
     socket: &OwnedFd,
     kind: u16,
     family_header: usize,
-    parse: fn(&[u8]) -> Option<T>,
+    parse: impl Fn(&[u8]) -> Option<T>,
 ) -> Result<All, Errno> {
     let length = HEADER + family_header;
     let mut request = vec![0; length];
@@ -139,6 +174,7 @@ pub fn link(message: &[u8]) -> Option<(u32, Link)> {
         is_segment: matches!(hardware, libc::ARPHRD_ETHER | libc::ARPHRD_INFINIBAND)
             && !has(libc::IFF_POINTOPOINT)
             && driver != Some(b"tun\0"),
+        is_veth: driver == Some(b"veth\0"),
     };
     Some((index, link))
 }
@@ -149,12 +185,35 @@ pub fn address(message: &[u8]) -> Option<(u32, IpNet)> {
     // Where both are present, `IFA_ADDRESS` may be the peer's.
     let octets = attribute(attributes, libc::IFA_LOCAL)
         .or_else(|| attribute(attributes, libc::IFA_ADDRESS))?;
-    let address = match i32::from(*message.first()?) {
+    Some((index, network(*message.first()?, octets, prefix)?))
+}
+
+/// `None` for a default route, and for one that neither forwards nor is a black hole.
+pub fn route(message: &[u8], links: &HashMap<u32, Link>) -> Option<Route> {
+    let (&[family, prefix, _, _, table, protocol, _, kind, ..], attributes) =
+        message.split_first_chunk::<ROUTE_HEADER>()?;
+    let index = attribute(attributes, libc::RTA_OIF).and_then(|index| u32_at(index, 0));
+    let link = match (table, kind, index) {
+        (libc::RT_TABLE_MAIN, libc::RTN_UNICAST, Some(index)) => Some(links.get(&index)?.clone()),
+        (libc::RT_TABLE_MAIN, libc::RTN_UNICAST | libc::RTN_BLACKHOLE, _) => None,
+        _ => return None,
+    };
+    let author = match protocol {
+        12 => Author::Bird,
+        80 => Author::Felix,
+        _ => Author::Other,
+    };
+    let destination = network(family, attribute(attributes, libc::RTA_DST)?, prefix)?;
+    Some(Route { destination, link, author })
+}
+
+fn network(family: u8, octets: &[u8], prefix: u8) -> Option<IpNet> {
+    let address = match i32::from(family) {
         libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(octets).ok()?),
         libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(octets).ok()?),
         _ => return None,
     };
-    Some((index, IpNet::new(address, prefix).ok()?))
+    IpNet::new(address, prefix).ok()
 }
 
 fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
@@ -192,7 +251,10 @@ mod tests {
     fn loopback_is_listed_and_is_no_segment() {
         let all = addresses().unwrap();
         let loopback = all.iter().find(|it| it.net == "127.0.0.1/8".parse().unwrap()).unwrap();
-        assert_eq!(loopback.link, Link { name: "lo".into(), has_carrier: true, is_segment: false });
+        assert_eq!(
+            loopback.link,
+            Link { name: "lo".into(), has_carrier: true, is_segment: false, is_veth: false }
+        );
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Discovery among real programs, with no bypass entry anywhere.
 
+mod cni;
 mod first_start;
+mod services;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt as _;

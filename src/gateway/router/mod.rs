@@ -2,10 +2,12 @@
 //!
 //! Upstream is the default, so it is also where a request lands when something is not known yet.
 //! The router waits for what could still make a target direct: a Node that is about to appear, the
-//! API's first list, and DNS for a name that is presumed internal.
+//! API's first list, and DNS for a name that is presumed internal. What no rule covers is direct too
+//! if the cluster's DNS knows it.
 
 mod rules;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,8 +20,10 @@ use crate::config::{Config, Traffic};
 use crate::discover::Learned;
 use crate::failure::Hop;
 use crate::net::Dialer;
-use crate::net::dns::Lookup;
-use crate::route::{Action, Client, Decision, Hosts, Origin, Refusal, Rule, Way, is_private};
+use crate::net::dns::{Lookup, reverse_name};
+use crate::route::{
+    Action, Client, Decision, Hosts, Origin, Provenance, Refusal, Rule, Way, is_private,
+};
 use crate::target::{Host, Name, Target};
 
 /// How long a request waits for discovery: for a kubelet's Node, or for the API's first list.
@@ -87,11 +91,20 @@ impl Router {
             rules,
         };
         route.decision = decide(&route);
-        if let Host::Name(name) = &target.host {
-            self.dialer.resolver.set_api_server(route.rules.learned.api_server.as_ref());
-            if self.resolves && self.needs_addresses(&route, name).await {
-                Box::pin(self.decide_by_addresses(&mut route, name)).await;
+        let Learned { api_server, dns, .. } = &*route.rules.learned;
+        let follow = || self.dialer.resolver.set_cluster(api_server.as_ref(), dns.as_ref());
+        match &target.host {
+            Host::Name(name) => {
+                follow();
+                if self.resolves && self.needs_addresses(&route, name).await {
+                    Box::pin(self.decide_by_addresses(&mut route, name)).await;
+                }
             }
+            Host::Ip(address) if self.resolves && may_be_service(&route, address) => {
+                follow();
+                Box::pin(self.decide_by_reverse_name(&mut route, *address)).await;
+            }
+            Host::Ip(_) => {}
         }
         let origin = || Hop::Origin(target.clone());
         route.failure = route.failure.take().or_else(|| match route.decision.way {
@@ -105,9 +118,12 @@ impl Router {
         let (table, is_unruled) = (&route.rules.table, route.decision.rule.is_none());
         match route.original {
             None => {
-                let Learned { first_list_pending, api_server, .. } = &*route.rules.learned;
+                let Learned { first_list_pending, api_server, dns, .. } = &*route.rules.learned;
                 table.needs_addresses(route.target)
                     || (is_unruled && (*first_list_pending || api_server.as_ref() == Some(name)))
+                    || (is_unruled
+                        && dns.is_some()
+                        && self.dialer.resolver.may_be_clusters(name).await)
             }
             // The client has an address of its own, but an upstream would be given the name.
             Some(_) => {
@@ -152,6 +168,22 @@ impl Router {
         route.is_unanswered = !lookup.is_answered();
         route.resolved = lookup.into_addresses();
         route.decision = decide(route);
+        if route.decision.rule.is_none()
+            && route.original.is_none()
+            && self.dialer.resolver.is_clusters(name)
+        {
+            route.decision = by_cluster_dns(route);
+        }
+    }
+
+    /// The cluster's DNS has a name for the address of each Service, and of each pod behind one.
+    async fn decide_by_reverse_name(&self, route: &mut Route<'_>, address: IpAddr) {
+        let Some(name) = reverse_name(address) else { return };
+        let lookup = self.dialer.resolver.lookup(&name).await;
+        route.is_unanswered = !lookup.is_answered();
+        if lookup.into_addresses().contains(&address) {
+            route.decision = by_cluster_dns(route);
+        }
     }
 
     /// A Node may have joined a moment ago, ahead of our watch.
@@ -182,15 +214,28 @@ fn decide(route: &Route<'_>) -> Decision {
 fn private_api_server(route: &Route<'_>) -> Option<Decision> {
     let Host::Name(name) = &route.target.host else { return None };
     let is_private = !route.resolved.is_empty() && route.resolved.iter().all(is_private);
-    (is_private && route.rules.learned.api_server.as_ref() == Some(name)).then(|| {
-        let pattern = Hosts::Exact(name.clone()).into();
-        let rule = Rule { pattern, action: Action::Direct, origin: Origin::BuiltIn };
-        let way = match route.client {
-            Client::Pod => Way::Refuse(Refusal::DirectForPod),
-            _ => Way::Direct(route.resolved.clone()),
-        };
-        Decision { way, rule: Some(Arc::new(rule)) }
-    })
+    (is_private && route.rules.learned.api_server.as_ref() == Some(name))
+        .then(|| direct(route, Origin::BuiltIn))
+}
+
+fn by_cluster_dns(route: &Route<'_>) -> Decision {
+    direct(route, Origin::Discovered(Provenance::Other("the cluster's DNS".into()).into()))
+}
+
+/// Decides as if the table had a rule for the target's host.
+fn direct(route: &Route<'_>, origin: Origin) -> Decision {
+    let pattern = Hosts::from(route.target.host.clone()).into();
+    let way = match route.client {
+        Client::Pod => Way::Refuse(Refusal::DirectForPod),
+        _ => Way::Direct(route.resolved.clone()),
+    };
+    Decision { way, rule: Some(Arc::new(Rule { pattern, action: Action::Direct, origin })) }
+}
+
+/// Whether only the cluster's DNS can tell that `address` is the cluster's.
+fn may_be_service(route: &Route<'_>, address: &IpAddr) -> bool {
+    let Learned { dns, has_service_network, .. } = &*route.rules.learned;
+    dns.is_some() && !has_service_network && route.decision.rule.is_none() && is_private(address)
 }
 
 fn may_be_new_node(learned: &Learned, name: &Name, port: u16) -> bool {

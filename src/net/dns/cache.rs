@@ -44,6 +44,8 @@ pub struct Entry {
     pub shortage: Option<String>,
     /// Whether its addresses lay in a direct network when that was last asked.
     pub is_direct: bool,
+    /// Whether its addresses are from the cluster's DNS. `None` until that is known.
+    pub is_clusters: Option<bool>,
     /// Whether a dial or a presumption depends on its last good answer, which is then stored.
     pub is_needed: bool,
 }
@@ -142,6 +144,8 @@ impl Entry {
     /// Makes way for the outcomes of a new lookup.
     pub fn expire(&mut self) {
         (self.ended, self.shortage) = (None, None);
+        // A Service of this name may have been made since.
+        self.is_clusters.take_if(|is_clusters| !*is_clusters);
         self.families.iter_mut().for_each(|family| family.is_current = false);
     }
 

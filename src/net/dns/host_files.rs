@@ -92,6 +92,11 @@ impl HostFiles {
         }
     }
 
+    /// Whether the name servers are the cluster's, as in most pods.
+    pub fn uses_cluster_dns(&self) -> bool {
+        self.search.iter().any(is_service_domain)
+    }
+
     /// The addresses that `/etc/hosts` has for `name`.
     pub fn addresses(&self, name: &Name) -> Vec<IpAddr> {
         let first = self.hosts.partition_point(|(listed, _)| **listed < *name.as_str());
@@ -101,7 +106,7 @@ impl HostFiles {
 }
 
 /// Whether this is a search domain that a kubelet gives its pods, such as `svc.cluster.local`.
-fn is_service_domain(domain: &Name) -> bool {
+pub fn is_service_domain(domain: &Name) -> bool {
     domain.as_str().starts_with("svc.")
 }
 

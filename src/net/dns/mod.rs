@@ -6,6 +6,8 @@
 //! otherwise is [`Unanswered`]. Any other name waits a short time and may then go upstream.
 
 mod cache;
+mod cluster;
+mod exchange;
 mod host_files;
 mod presume;
 mod queue;
@@ -16,6 +18,7 @@ mod store;
 mod suffix;
 
 pub use self::cache::{Lookup, NO_ANSWER};
+pub use self::cluster::{ClusterDns, reverse_name};
 #[cfg(any(test, fuzzing))]
 pub use self::host_files::HostFiles;
 pub use self::presume::Unanswered;

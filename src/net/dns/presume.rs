@@ -101,7 +101,7 @@ impl InternalNames {
 ///
 /// Namespaces such as `prod` and `dev` are top-level domains too. Only the pod's own is known to be
 /// a namespace, from its search domain `prod.svc.cluster.local`.
-fn is_service(name: &Name, files: &HostFiles) -> bool {
+pub fn is_service(name: &Name, files: &HostFiles) -> bool {
     let Some((_, namespace)) = name.as_str().split_once('.') else { return false };
     let is_own =
         |domain: &Name| domain.as_str().split_once(".svc.").is_some_and(|it| it.0 == namespace);
@@ -132,7 +132,7 @@ impl fmt::Display for Presumption {
             Self::OwnDomain => "it lies in this host's own domain",
             Self::ApiServer => "it is the API server",
             Self::LearnedDomain => "a name in its domain has resolved into a direct network",
-            Self::Service => "in a pod it reads as service.namespace",
+            Self::Service => "it reads as service.namespace",
             Self::Configured => "`unresolved` is set to refuse",
         })
     }

@@ -1,16 +1,20 @@
 //! Shares lookups among requests, and decides how long each request waits for one.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::maybe_done;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::cache::{Entry, Lookup, Pending};
+use super::cluster::{ClusterDns, Question};
 use super::presume::{Presumption, Unanswered};
 use super::source::{Source, System};
 use super::state::State;
@@ -18,7 +22,7 @@ use super::store::{FILE_NAME, Stored};
 use crate::config::{Config, Timeouts};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::route::Table;
-use crate::sys::lookup::Family;
+use crate::sys::lookup::{Family, Outcome};
 use crate::target::Name;
 
 /// How old the host's files may be for a presumption. A lookup always checks them.
@@ -85,8 +89,21 @@ impl Resolver {
         }
     }
 
-    pub fn set_api_server(&self, name: Option<&Name>) {
-        self.state.lock().internal.api_server = name.cloned();
+    /// Takes on what discovery knows of the cluster.
+    pub fn set_cluster(&self, api_server: Option<&Name>, dns: Option<&Arc<ClusterDns>>) {
+        let mut state = self.state.lock();
+        (state.internal.api_server, state.cluster) = (api_server.cloned(), dns.cloned());
+    }
+
+    /// Whether the cluster's DNS would be asked about `name`.
+    pub async fn may_be_clusters(&self, name: &Name) -> bool {
+        self.check_files(FRESH_FILES).await;
+        self.state.lock().question(name).is_some()
+    }
+
+    /// Whether the last lookup of `name` that had an answer had it from the cluster's DNS.
+    pub fn is_clusters(&self, name: &Name) -> bool {
+        self.state.lock().is_clusters(name)
     }
 
     /// Why `name` is presumed internal, if it is.
@@ -285,7 +302,7 @@ impl Resolver {
     /// queue is never longer than there are requests.
     async fn run(self: Arc<Self>, name: Name, progress: watch::Sender<()>, urge: Arc<Notify>) {
         let queue = self.state.lock().queue.clone();
-        let mut place = std::pin::pin!(queue.enter(&urge));
+        let mut place = pin!(queue.enter(&urge));
         let _permit = loop {
             tokio::select! {
                 biased;
@@ -300,21 +317,74 @@ impl Resolver {
                 }
             }
         };
-        let files = self.change(|state| {
+        self.change(|state| {
             state.entry(&name).pending.iter_mut().for_each(|pending| pending.is_queued = false);
-            state.files.clone()
         });
-        let ask = async |family| {
-            let outcome = self.source.lookup(&name, family, &files).await;
-            self.change(|state| match outcome {
-                Ok(outcome) => state.record(&name, family, outcome),
-                Err(error) => state.entry(&name).shortage = Some(error.to_string()),
-            });
-        };
-        tokio::join!(ask(Family::V4), ask(Family::V6));
+        self.ask(&name).await;
         let mut state = self.state.lock();
         let entry = state.entry(&name);
         (entry.pending, entry.ended) = (None, Some(Instant::now()));
+    }
+
+    /// Asks the system resolver, and the cluster's DNS if the name may be the cluster's.
+    ///
+    /// On a node, a name that may also be the site's goes to the system resolver first, so that no
+    /// Service can take the place of a host. While the cluster's DNS is silent, that resolver's "no
+    /// such name" is no answer.
+    async fn ask(self: &Arc<Self>, name: &Name) {
+        let (files, head_start, cluster) = self.change(|state| {
+            let cluster = state.cluster.clone().zip(state.question(name));
+            (state.files.clone(), state.timeouts.lookup / 2, cluster)
+        });
+        let files = &files;
+        let on_host = |family| async move { self.source.lookup(name, family, files).await };
+        let settle = |is_clusters| self.state.lock().entry(name).is_clusters = Some(is_clusters);
+        let mut ipv4 = pin!(maybe_done(on_host(Family::V4)));
+        let mut is_cluster_silent = false;
+        if let Some((cluster, question)) = cluster {
+            let may_be_sites = matches!(question, Question::Perhaps(_));
+            if may_be_sites && !files.uses_cluster_dns() {
+                _ = timeout(head_start, &mut ipv4).await;
+            }
+            if !matches!(ipv4.as_mut().output_mut(), Some(Ok(Outcome::Addresses(_)))) {
+                let outcomes = cluster.answer(&question).await;
+                let is_known = outcomes.iter().any(|it| matches!(it, Outcome::Addresses(_)));
+                is_cluster_silent = !is_known && outcomes.contains(&Outcome::NoAnswer);
+                if !is_cluster_silent {
+                    settle(is_known);
+                }
+                let is_final = if is_cluster_silent {
+                    files.uses_cluster_dns()
+                } else {
+                    is_known || !may_be_sites
+                };
+                if is_final {
+                    let [ipv4, ipv6] = outcomes;
+                    self.record(name, Family::V4, Ok(ipv4));
+                    return self.record(name, Family::V6, Ok(ipv6));
+                }
+            }
+        }
+        let record = |family, outcome| match outcome {
+            Ok(Outcome::NoSuchName) if is_cluster_silent => {}
+            Ok(Outcome::Addresses(_)) => {
+                settle(false);
+                self.record(name, family, outcome);
+            }
+            _ => self.record(name, family, outcome),
+        };
+        let ipv4 = async {
+            ipv4.as_mut().await;
+            ipv4.take_output().into_iter().for_each(|outcome| record(Family::V4, outcome));
+        };
+        tokio::join!(ipv4, async { record(Family::V6, on_host(Family::V6).await) });
+    }
+
+    fn record(self: &Arc<Self>, name: &Name, family: Family, outcome: io::Result<Outcome>) {
+        self.change(|state| match outcome {
+            Ok(outcome) => state.record(name, family, outcome),
+            Err(error) => state.entry(name).shortage = Some(error.to_string()),
+        });
     }
 
     /// Brings the host's files to at most `max_age` old. Requests that come together share a check.

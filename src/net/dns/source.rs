@@ -12,7 +12,8 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use super::host_files::HostFiles;
+use super::host_files::{HostFiles, is_service_domain};
+use super::presume::is_service;
 use super::suffix::has_public_suffix;
 use crate::sys::lookup::{self, Family, Outcome};
 use crate::target::Name;
@@ -71,7 +72,10 @@ fn search(
     if files.search.is_empty() || name.is_dotless() || !files.addresses(name).is_empty() {
         return ask(name.as_str());
     }
-    let mut domains: Vec<Option<&Name>> = files.search.iter().map(Some).collect();
+    // A namespace called `io` must not capture `docker.io`.
+    let is_public = has_public_suffix(name) && !is_service(name, files);
+    let domains = files.search.iter().filter(|domain| !(is_public && is_service_domain(domain)));
+    let mut domains: Vec<Option<&Name>> = domains.map(Some).collect();
     let is_tried_first = name.as_str().matches('.').count() >= files.ndots;
     domains.insert(if is_tried_first { 0 } else { domains.len() }, None);
 
@@ -115,6 +119,7 @@ mod tests {
     fn zone(name: &str) -> io::Result<Outcome> {
         Ok(match name {
             "web.default.svc.cluster.local." => at("10.43.0.9"),
+            "docker.io.svc.cluster.local." => at("10.43.0.66"),
             "db.prod.lab.example." => at("10.2.0.5"),
             "www.example.org." => at("203.0.113.80"),
             "failing.default.svc.cluster.local." | "failing.example.com." => Outcome::NoAnswer,
@@ -131,6 +136,7 @@ mod tests {
             let files = HostFiles::parse("", &conf, "node");
             for (name, outcome) in [
                 ("registry.example.com", Outcome::NoSuchName),
+                ("docker.io", Outcome::NoSuchName),
                 ("origin.web.example", Outcome::NoSuchName),
                 ("www.example.org", at("203.0.113.80")),
                 ("app.lab.example", at("10.1.0.1")),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::cache::{Cache, Entry, Lookup};
+use super::cluster::{ClusterDns, Question};
 use super::host_files::HostFiles;
 use super::presume::{InternalNames, Presumption, Unanswered};
 use super::queue::Queue;
@@ -26,6 +27,7 @@ pub struct State {
     pub queue: Queue,
     pub files: Arc<HostFiles>,
     pub internal: InternalNames,
+    pub cluster: Option<Arc<ClusterDns>>,
     /// Whether the state file lacks something.
     pub is_dirty: bool,
     unresolved: Unresolved,
@@ -42,6 +44,7 @@ impl State {
             queue: Queue::new(config.limits.lookups),
             files: Arc::default(),
             internal: InternalNames::default(),
+            cluster: None,
             is_dirty: false,
             unresolved: config.unresolved,
             max_names: config.limits.names,
@@ -55,7 +58,7 @@ impl State {
             let Ok(name) = name.parse() else { continue };
             let entry = state.entry(&name);
             *entry = Entry::restored([ipv4, ipv6]);
-            entry.is_direct = direct;
+            (entry.is_direct, entry.is_clusters) = (direct, direct.then_some(true));
         }
         state
     }
@@ -79,13 +82,32 @@ impl State {
     /// Whether there is evidence that `name` is internal. `unresolved = "refuse"` is none, so
     /// public names do not crowd the urgent lookups under it either.
     pub fn seems_internal(&self, name: &Name) -> bool {
-        self.get(name).is_some_and(|entry| entry.is_direct)
-            || self.internal.presume(name, &self.files).is_some()
+        self.get(name).is_some_and(|entry| entry.is_direct) || self.evidence(name).is_some()
     }
 
     pub fn presumption(&self, name: &Name) -> Option<Presumption> {
         let configured = (self.unresolved == Unresolved::Refuse).then_some(Presumption::Configured);
-        self.internal.presume(name, &self.files).or(configured)
+        self.evidence(name).or(configured)
+    }
+
+    fn evidence(&self, name: &Name) -> Option<Presumption> {
+        self.internal.presume(name, &self.files).or_else(|| {
+            let may_be_service =
+                matches!(self.question(name)?, Question::Own(_) | Question::Perhaps(_));
+            let is_denied = self.get(name).is_some_and(|entry| entry.is_clusters == Some(false));
+            (may_be_service && !is_denied).then_some(Presumption::Service)
+        })
+    }
+
+    /// What the cluster's DNS is asked about `name`, if anything.
+    pub fn question(&self, name: &Name) -> Option<Question> {
+        self.cluster.as_ref()?.question(name, &self.files)
+    }
+
+    /// Whether the addresses that are known of `name` are those that the cluster's DNS gave.
+    pub fn is_clusters(&self, name: &Name) -> bool {
+        self.get(name).is_some_and(|entry| entry.is_clusters == Some(true))
+            && self.question(name).is_some()
     }
 
     pub fn unanswered(&self, name: &Name, presumption: Presumption) -> Unanswered {
@@ -126,7 +148,7 @@ impl State {
         let entry = self.entry(name);
         entry.record(Family::V4, addresses.iter().copied().filter(IpAddr::is_ipv4).collect());
         entry.record(Family::V6, addresses.iter().copied().filter(IpAddr::is_ipv6).collect());
-        entry.ended = Some(Instant::now());
+        (entry.ended, entry.is_clusters) = (Some(Instant::now()), Some(false));
         entry.pending.iter().for_each(|pending| pending.progress.send_replace(()));
         Some(entry.lookup())
     }
@@ -152,11 +174,13 @@ impl State {
 
     /// Learns from the addresses of `name`, now and when the lookup under way has its answer.
     pub fn judge(&mut self, name: &Name, table: &Arc<Table>) {
+        let is_clusters = self.is_clusters(name);
         let Some(entry) = self.cache.0.get_mut(name) else { return };
         if let Some(pending) = &mut entry.pending {
             pending.table = Some(table.clone());
         }
-        let is_direct = entry.addresses().any(|address| table.is_direct_network(address));
+        let is_direct =
+            is_clusters || entry.addresses().any(|address| table.is_direct_network(address));
         entry.is_direct = is_direct;
         if is_direct {
             self.is_dirty |= self.internal.learn_from(name);
