@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::instance::Instance;
 use crate::config::{Listen, Stamps, Traffic};
 use crate::discover::SourceStatus;
-use crate::gateway::{Gateway, Next};
+use crate::gateway::Gateway;
 use crate::inbound::Mode;
 use crate::route::{Action, Origin, Rule};
 use crate::telemetry::{FailureStatus, RouteStatus, Tally, TargetStatus};
@@ -135,7 +135,7 @@ impl From<(Listen, Mode)> for ListenerStatus {
 }
 
 pub(super) fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
-    let status = |upstream: Option<&Upstream>, use_for, from_pac| UpstreamStatus {
+    let status = |upstream: Option<&Arc<Upstream>>, use_for, from_pac| UpstreamStatus {
         url: upstream.map_or("direct", |it| &it.label).into(),
         use_for: match use_for {
             Traffic::All => "all".into(),
@@ -147,10 +147,7 @@ pub(super) fn upstreams(gateway: &Gateway) -> Vec<UpstreamStatus> {
         last_fault: upstream.and_then(|it| Some(it.health.last_fault()?.to_string())),
         login_fault: upstream.and_then(|it| Some(it.login_fault()?.to_string())),
     };
-    let configured = gateway.upstreams.iter().map(|(use_for, next)| match next {
-        Next::Direct => status(None, *use_for, false),
-        Next::Proxy(upstream) => status(Some(upstream), *use_for, false),
-    });
+    let configured = gateway.upstreams.iter().map(|(it, next)| status(next.proxy(), *it, false));
     let mut scripted = gateway.scripted_proxies();
     scripted.sort_by_key(|upstream| upstream.label.clone());
     configured.chain(scripted.iter().map(|it| status(Some(it), Traffic::All, true))).collect()

@@ -95,13 +95,8 @@ pub fn login(reader: &Reader<'_>, entry: Value) -> Result<Login, Error> {
 
 pub fn tls(reader: &Reader<'_>, table: &mut Table) -> Result<ListenerTls, Error> {
     let names = table.take("names").map(Value::words).unwrap_or_default();
-    Ok(ListenerTls {
-        names: names
-            .iter()
-            .map(|name| name.parse("names", str::parse))
-            .collect::<Result<_, _>>()?,
-        identity: reader.identity(table, "cert", "key")?,
-    })
+    let names = names.iter().map(|it| it.parse("names", str::parse)).collect::<Result<_, _>>()?;
+    Ok(ListenerTls { names, identity: reader.identity(table, "cert", "key")? })
 }
 
 pub fn admin(reader: &Reader<'_>, value: &Value) -> Result<Admin, Error> {

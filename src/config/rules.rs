@@ -1,5 +1,6 @@
 //! The user's rules, from lists, list files and `NO_PROXY`.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
@@ -28,7 +29,9 @@ pub fn read(
     let lists =
         [("bypass", Action::Direct), ("never_bypass", Action::Upstream), ("block", Action::Block)];
     for (key, action) in lists {
-        rules.add(key, &table.items(key), action)?;
+        for value in table.items(key) {
+            rules.add_list(value.text(key)?, &value.place, action)?;
+        }
     }
     for value in table.items("bypass_files") {
         rules.add_file(&value.path("bypass_files", &reader.root)?, &value.place, limit)?;
@@ -41,17 +44,8 @@ pub fn read(
 }
 
 impl Rules {
-    fn add(&mut self, key: &str, lists: &[Value], action: Action) -> Result<(), Error> {
-        lists.iter().try_for_each(|value| self.add_list(value.text(key)?, &value.place, action))
-    }
-
     /// Adds the file at `path`, which `named_at` names.
-    fn add_file(
-        &mut self,
-        path: &std::path::Path,
-        named_at: &Place,
-        limit: usize,
-    ) -> Result<(), Error> {
+    fn add_file(&mut self, path: &Path, named_at: &Place, limit: usize) -> Result<(), Error> {
         let text = text::read(path, limit)
             .map_err(|why| named_at.error(text::unreadable(path, &why, "limits.list_size")))?;
         let source = SourceFile::new(path, text);

@@ -162,13 +162,8 @@ fn prepare(
         None => Arc::new(Discovery::start(&config, api_dialer)),
     };
     let old_gateway = old_snapshot.map(|old| &*old.gateway);
-    let gateway = Gateway::new(
-        config.clone(),
-        resolver.clone(),
-        discovery.learned(),
-        listeners.own(),
-        old_gateway,
-    )?;
+    let (learned, own) = (discovery.learned(), listeners.own());
+    let gateway = Gateway::new(config.clone(), resolver.clone(), learned, own, old_gateway)?;
 
     // This comes last, as a failure after it would leave a predecessor without its admin socket.
     listeners.bind_admin_path(&config, old.map(|old| &old.listeners), is_successor)?;

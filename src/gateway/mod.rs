@@ -16,5 +16,4 @@ mod scripted;
 pub use self::connector::{CurrentGateway, api_dialer, connector};
 pub use self::dispatch::{Gateway, OwnAddresses};
 pub use self::explain::{Destination, Explanation};
-pub use self::failover::Next;
 pub use self::route::Requester;

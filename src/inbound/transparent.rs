@@ -25,7 +25,7 @@ pub async fn serve(inbound: Arc<Inbound>, arrival: Box<Arrival>, permit: Connect
     let Some(mut tunnel) = Box::pin(negotiate(&inbound, arrival, &permit)).await else {
         return;
     };
-    let server = tunnel.server_socket().tcp();
+    let server = tunnel.server.socket().tcp();
     let ends = server.local_addr().ok().zip(server.peer_addr().ok());
     let _entry = ends.map(|ends| inbound.own_tunnels.insert(ends));
     tunnel.run().await;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Gateway, Requester};
+use crate::net::Stream;
 use crate::net::relay::{self, Cut, Side};
-use crate::net::{Socket, Stream};
 use crate::target::Target;
 use crate::telemetry::Record;
 
@@ -17,7 +17,7 @@ const MAX_GOODBYE: usize = 1 << 10;
 /// Holds nothing of the exchange that opened it, nor of the configuration.
 pub struct Tunnel {
     client: Stream,
-    server: Stream,
+    pub server: Stream,
     record: Record,
     /// `timeouts.idle`, for a reader that stalls after the other side has gone.
     max_stall: Duration,
@@ -37,10 +37,6 @@ impl Tunnel {
         record.unmetered = success.len() as u64;
         let max_stall = gateway.config.timeouts.idle;
         Box::new(Self { client, server, record, max_stall, is_delivered: false })
-    }
-
-    pub fn server_socket(&self) -> &Socket {
-        self.server.socket()
     }
 
     pub async fn run(&mut self) {

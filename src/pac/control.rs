@@ -34,22 +34,15 @@ pub struct RunControl {
     started: Instant,
     ticks: u32,
     has_more_time: bool,
-    stopped: bool,
+    /// Whether the script was cut short, so that its variables may be half updated.
+    pub stopped: bool,
 }
 
 impl RunControl {
     pub fn new(known: Lookups) -> (Self, mpsc::UnboundedReceiver<Request>) {
         let (requests, receiver) = mpsc::unbounded_channel();
-        let started = Instant::now();
-        (
-            Self { requests, known, started, ticks: 0, has_more_time: false, stopped: false },
-            receiver,
-        )
-    }
-
-    /// Whether the script was cut short, so that its variables may be half updated.
-    pub fn has_stopped(&self) -> bool {
-        self.stopped
+        let (started, ticks) = (Instant::now(), 0);
+        (Self { requests, known, started, ticks, has_more_time: false, stopped: false }, receiver)
     }
 
     /// Counts a tick of the engine, and says whether it must stop.

@@ -1,9 +1,9 @@
 //! Loads a script from its file or URL, or else from the stored copy.
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use super::fault::Fault;
 use super::fetch::{Fetcher, decode};
@@ -91,10 +91,4 @@ async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
-}
-
-impl fmt::Display for Loader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.settings.source.fmt(f)
-    }
 }

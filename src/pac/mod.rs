@@ -80,12 +80,12 @@ impl Pac {
     ) -> Option<Self> {
         previous.inspect(|previous| previous.stop());
         let loader = Arc::new(Loader::new(config, dialer.clone())?);
+        let source = &loader.settings.source;
         let script = match previous {
             Some(previous) => previous.state.borrow().script.clone(),
-            None => Err(Fault::Unavailable(format!("{loader} has not answered yet"))),
+            None => Err(Fault::Unavailable(format!("{source} has not answered yet"))),
         };
-        let is_same =
-            previous.is_some_and(|it| it.loader.settings.source == loader.settings.source);
+        let is_same = previous.is_some_and(|it| it.loader.settings.source == *source);
         let is_pending = loader.is_file() || script.is_err() || !is_same;
         let state = watch::Sender::new(State { script, is_pending });
         let refresher = tokio::spawn(refresh(loader.clone(), state.clone(), mode));
@@ -98,8 +98,8 @@ impl Pac {
         let Some(loader) = Loader::new(config, dialer).filter(Loader::is_file) else {
             return Ok(());
         };
-        let error =
-            |fault: Fault| config::Error::new(format_args!("{loader}: {}", fault.failure()));
+        let source = &loader.settings.source;
+        let error = |it: Fault| config::Error::new(format_args!("{source}: {}", it.failure()));
         loader.current().await.map(drop).map_err(error)
     }
 
@@ -171,7 +171,7 @@ impl Pac {
 
     /// Where the script comes from, and why none is in force.
     pub fn status(&self) -> (String, Result<(), Fault>) {
-        (self.loader.to_string(), self.state.borrow().script.clone().map(drop))
+        (self.loader.settings.source.to_string(), self.state.borrow().script.clone().map(drop))
     }
 
     /// Ends the refreshing. Open connections may hold this value long after a reload.
@@ -198,10 +198,8 @@ async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
         if in_force().is_none()
             && let Some(script) = loader.stored().await
         {
-            state.send_replace(State {
-                script: Ok(Arc::new(script)),
-                is_pending: mode == Mode::Command,
-            });
+            let is_pending = mode == Mode::Command;
+            state.send_replace(State { script: Ok(Arc::new(script)), is_pending });
         }
     };
     // A server may hang, so the stored copy serves while it is asked. A file answers at once, so
@@ -209,7 +207,7 @@ async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
     if !loader.is_file() {
         restore().await;
     }
-    let (mut retry, mut last) = (RETRY, None);
+    let (source, mut retry, mut last) = (&loader.settings.source, RETRY, None);
     loop {
         let loaded = loader.current().await.map(Arc::new);
         let outcome = Some(loaded.clone().map(|script| script.text().clone()));
@@ -221,7 +219,7 @@ async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
                 settle(Ok(script.clone()));
                 if is_news && mode == Mode::Daemon {
                     loader.store(&script).await;
-                    tracing::info!(source = %loader, "PAC script loaded");
+                    tracing::info!(%source, "PAC script loaded");
                 }
                 retry = RETRY;
                 loader.settings.refresh
@@ -234,7 +232,7 @@ async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
                 let remark = if kept.is_some() { "; using the last good copy" } else { "" };
                 settle(kept.ok_or_else(|| fault.clone()));
                 if is_news {
-                    tracing::warn!(source = %loader, "the PAC script {fault}{remark}");
+                    tracing::warn!(%source, "the PAC script {fault}{remark}");
                 }
                 retry = MAX_RETRY.min(2 * retry);
                 retry

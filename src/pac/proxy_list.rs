@@ -36,11 +36,8 @@ impl ProxyList {
                     if answer.skipped <= MAX_QUOTED {
                         // A password may hold a `;`, so any later `@` may be the end of one.
                         let is_secret = entries.clone().any(|it| it.contains('@'));
-                        answer.quoted.push(if is_secret {
-                            "...".into()
-                        } else {
-                            quote(entry.trim())
-                        });
+                        let shown = if is_secret { "...".into() } else { quote(entry.trim()) };
+                        answer.quoted.push(shown);
                     }
                 }
             }

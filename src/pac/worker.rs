@@ -65,7 +65,7 @@ fn run(
         let loaded = engine.insert(loaded);
         arguments.map_or(Ok(String::new()), |arguments| loaded.call(arguments))
     });
-    let stopped = control.borrow().has_stopped();
+    let stopped = control.borrow().stopped;
     if stopped || result == Err(Fault::Memory) {
         *engine = None;
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
+use crate::failure::{Cause, Failure, Hop};
 use crate::route::Action;
 use crate::target::Target;
 
@@ -19,15 +19,13 @@ pub struct Failures(Mutex<VecDeque<Noted>>);
 
 struct Noted {
     at: Instant,
-    count: u64,
-    client: SocketAddr,
-    target: Option<Target>,
-    route: Option<Action>,
-    failure: Failure,
+    /// Failures that agree in all of this are the same one.
+    kind: (Option<Target>, Hop, Cause),
+    status: FailureStatus,
 }
 
 /// The last of `count` failures of one kind for one target.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct FailureStatus {
     pub seconds_ago: u64,
     pub count: u64,
@@ -40,14 +38,9 @@ pub struct FailureStatus {
 
 impl Failures {
     pub fn list(&self) -> Vec<FailureStatus> {
-        let status = |noted: &Noted| FailureStatus {
-            seconds_ago: noted.at.elapsed().as_secs(),
-            count: noted.count,
-            client: noted.client,
-            target: noted.target.as_ref().map(Target::to_string),
-            route: noted.route,
-            outcome: noted.failure.cause.word().into(),
-            cause: noted.failure.to_string(),
+        let status = |Noted { at, status, .. }: &Noted| FailureStatus {
+            seconds_ago: at.elapsed().as_secs(),
+            ..status.clone()
         };
         self.0.lock().iter().map(status).collect()
     }
@@ -59,14 +52,14 @@ impl Failures {
         route: Option<Action>,
         failure: &Failure,
     ) {
-        let (target, failure) = (target.cloned(), failure.clone());
+        let kind = (target.cloned(), failure.hop.clone(), failure.cause);
+        let target = target.map(Target::to_string);
+        let (outcome, cause) = (failure.cause.word().into(), failure.to_string());
         let mut noted = self.0.lock();
-        let same = noted.iter().position(|it| {
-            (&it.target, &it.failure.hop, it.failure.cause)
-                == (&target, &failure.hop, failure.cause)
-        });
-        let count = 1 + same.and_then(|at| noted.remove(at)).map_or(0, |it| it.count);
+        let same = noted.iter().position(|it| it.kind == kind);
+        let count = 1 + same.and_then(|at| noted.remove(at)).map_or(0, |it| it.status.count);
+        let status = FailureStatus { seconds_ago: 0, count, client, target, route, outcome, cause };
         noted.truncate(REMEMBERED - 1);
-        noted.push_front(Noted { at: Instant::now(), count, client, target, route, failure });
+        noted.push_front(Noted { at: Instant::now(), kind, status });
     }
 }

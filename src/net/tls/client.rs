@@ -97,16 +97,11 @@ impl Connector {
         hop: &Hop,
         limit: Duration,
     ) -> Result<Stream, Failure> {
+        let why = "has a name that TLS cannot check";
+        let unusable = |_| Failure::new(hop.clone(), Phase::Tls, Cause::Tls, why);
         let name = match host {
             Host::Ip(address) => ServerName::from(*address),
-            Host::Name(name) => ServerName::try_from(name.to_string()).map_err(|_| {
-                Failure::new(
-                    hop.clone(),
-                    Phase::Tls,
-                    Cause::Tls,
-                    "has a name that TLS cannot check",
-                )
-            })?,
+            Host::Name(name) => ServerName::try_from(name.to_string()).map_err(unusable)?,
         };
         match tokio::time::timeout(limit, Box::pin(self.0.connect(name, stream))).await {
             Ok(Ok(tls)) => Ok(TlsStream::from(tls).into()),

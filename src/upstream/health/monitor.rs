@@ -96,7 +96,8 @@ impl Monitor {
         Err(fault.and("it is marked down until it answers a probe"))
     }
 
-    /// Ends when a request that is making no `progress` should stop waiting for this upstream.
+    /// Ends when a request that is making no `progress` should stop waiting for this upstream:
+    /// either a probe has found it silent, or it has stalled and the request can go elsewhere.
     ///
     /// A plain request may be a long poll, so its own wait proves nothing. It leads to a probe only
     /// if the request has somewhere else to go.
@@ -215,8 +216,8 @@ impl Monitor {
         }
         match probe::nowhere(client).await {
             Ok(()) => true,
-            // It may simply have no words for so odd a request. That is enough to show that it is
-            // no longer dead or hung, but not that it has stopped cutting requests off.
+            // Some proxies close on so odd a request. That shows that it is no longer dead or
+            // hung, but not that it has stopped cutting requests off.
             Err(failure) if is_cut(&failure) && !client.is_socks() => {
                 !self.last_fault().is_some_and(|it| is_cut(&it))
             }
