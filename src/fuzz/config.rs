@@ -35,7 +35,7 @@ fn survives_windows(text: &str) {
 fn entries(text: &str) {
     let meanings = |list: &str| list::parse(list).map(|entry| entry.meaning).collect::<Vec<_>>();
     for entry in list::parse(text) {
-        assert_eq!(meanings(&text[entry.span]), std::slice::from_ref(&entry.meaning));
+        assert!(meanings(&text[entry.span]).contains(&entry.meaning));
         match entry.meaning {
             Ok(Meaning::Pattern(pattern) | Meaning::Url(pattern)) => {
                 let shown = pattern.to_string();

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::route::{Hosts, Pattern};
-use crate::target::{Host, Name, split_scheme};
+use crate::target::{Host, Name, UrlParts, split_scheme};
 
 /// A `NO_PROXY` list.
 #[derive(Default)]
@@ -83,6 +83,7 @@ impl NoProxy {
             Hosts::Exact(name) => named(name),
             Hosts::Domain(name) => named(name) || below(name),
             Hosts::Subdomains(name) => below(name),
+            Hosts::Glob(glob) => glob.example().is_some_and(|host| self.covers(&host, *port)),
             Hosts::Net(net) if net.prefix_len() == net.max_prefix_len() => {
                 self.covers(&Host::Ip(net.addr()), *port)
             }
@@ -145,6 +146,8 @@ pub fn url_fault(url: &str) -> Option<&'static str> {
     };
     if url.trim().trim_matches(['"', '\'']) != url {
         Some("has quotes or white space around it")
+    } else if UrlParts::of(url).is(&["socks"]) {
+        Some("says socks:// where Go knows only socks5://")
     } else if !login.chars().all(is_allowed) || !login.split('%').skip(1).all(is_escape) {
         Some("has a character in its user or password that must be percent-encoded")
     } else {

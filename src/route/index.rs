@@ -1,6 +1,9 @@
 //! Rules by what they match: one hash lookup for each label of a name, or each prefix length in use.
+//!
+//! A glob is filed under the domain that ends it, so only names in that domain are compared with it.
 
 use std::cmp::Reverse;
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -16,10 +19,13 @@ type Bucket = Vec<Arc<Rule>>;
 #[derive(Debug, Default)]
 pub struct Index {
     names: HashMap<Name, Bucket>,
+    /// The globs for names that end in no domain.
+    name_globs: Bucket,
     dotless: Bucket,
     nets: HashMap<IpNet, Bucket>,
     /// The prefix lengths in `nets`, longest first, for IPv4 and for IPv6.
     lengths: [Vec<u8>; 2],
+    address_globs: Bucket,
     all: Bucket,
 }
 
@@ -31,6 +37,11 @@ impl Index {
             Hosts::Exact(name) | Hosts::Domain(name) | Hosts::Subdomains(name) => {
                 self.names.entry(name.clone()).or_insert_with(|| Vec::with_capacity(1))
             }
+            Hosts::Glob(glob) if glob.is_for_addresses() => &mut self.address_globs,
+            Hosts::Glob(glob) => match glob.domain() {
+                Some(domain) => self.names.entry(domain).or_default(),
+                None => &mut self.name_globs,
+            },
             Hosts::Net(net) => {
                 let lengths = &mut self.lengths[usize::from(net.addr().is_ipv6())];
                 if let Err(at) = lengths.binary_search_by(|other| net.prefix_len().cmp(other)) {
@@ -44,7 +55,7 @@ impl Index {
     }
 
     pub fn has_nets(&self) -> bool {
-        !self.nets.is_empty()
+        !self.nets.is_empty() || !self.address_globs.is_empty()
     }
 
     pub fn has_ipv6_nets(&self) -> bool {
@@ -54,12 +65,14 @@ impl Index {
     /// The best rule for a name. `*` does not count.
     pub fn name(&self, name: &Name, port: u16) -> Option<&Arc<Rule>> {
         let listed = name.suffixes().enumerate().find_map(|(depth, suffix)| {
-            on_port(self.names.get(suffix)?, port).find(|rule| match rule.pattern.hosts {
+            on_port(self.names.get(suffix)?, port).find(|rule| match &rule.pattern.hosts {
+                Hosts::Glob(glob) => glob.matches(name.as_str()),
                 Hosts::Exact(_) => depth == 0,
                 Hosts::Subdomains(_) => depth > 0,
                 _ => true,
             })
         });
+        let listed = listed.or_else(|| globs_for(&self.name_globs, name.clone(), port).next());
         // `localhost` has a built-in rule of its own, which `<-loopback>` takes back.
         let applies = |rule: &&Arc<Rule>| rule.origin != Origin::BuiltIn || !name.is_localhost();
         listed.or_else(|| name.is_dotless().then(|| on_port(&self.dotless, port).find(applies))?)
@@ -71,6 +84,7 @@ impl Index {
             .iter()
             .filter_map(move |&length| self.nets.get(&IpNet::new(address, length).ok()?.trunc()))
             .flat_map(move |bucket| on_port(bucket, port))
+            .chain(globs_for(&self.address_globs, address, port).filter(move |_| address.is_ipv4()))
     }
 
     /// The rules for the smallest network that holds `address`, on whichever port.
@@ -89,11 +103,18 @@ impl Index {
 
 /// Orders the rules that match a target in one way, the winner first.
 pub fn precedence(rule: &Rule) -> (Reverse<u8>, bool, u8, Action) {
-    let length = match rule.pattern.hosts {
+    let length = match &rule.pattern.hosts {
         Hosts::Net(net) => net.prefix_len(),
+        Hosts::Glob(glob) => glob.fixed_length(),
         _ => 0,
     };
     (Reverse(length), rule.pattern.port.is_none(), rule.origin.rank(), rule.action)
+}
+
+fn globs_for(globs: &Bucket, host: impl Display, port: u16) -> impl Iterator<Item = &Arc<Rule>> {
+    on_port(globs, port).filter(
+        move |rule| matches!(&rule.pattern.hosts, Hosts::Glob(it) if it.matches(&host.to_string())),
+    )
 }
 
 fn on_port(bucket: &Bucket, port: u16) -> impl Iterator<Item = &Arc<Rule>> {

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::{IpNet, IpSubnets, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 
+use super::glob::WILDCARDS;
 use super::rule::{Hosts, Pattern};
 use crate::target::{Host, UrlParts, split_port, without_login};
 
@@ -24,24 +25,27 @@ pub enum Meaning {
     NotLoopback,
 }
 
-/// Reads every entry of `list`. A bad one never voids its neighbours.
+/// Reads every entry of `list`. A bad one never voids its neighbours. A range of addresses gives
+/// one entry for each network that it is made of.
 pub fn parse(list: &str) -> impl Iterator<Item = Entry> {
     let separates = |c: char| c.is_whitespace() || ",;|\"'“”‘’\u{feff}".contains(c);
-    list.split(separates).filter(|word| !word.is_empty()).map(move |word| {
+    list.split(separates).filter(|word| !word.is_empty()).flat_map(move |word| {
         let start = word.as_ptr().addr() - list.as_ptr().addr();
-        Entry { span: start..start + word.len(), meaning: meaning(word) }
+        let (good, bad) = meanings(word).map_or_else(|why| (vec![], Some(why)), |all| (all, None));
+        let meanings = good.into_iter().map(Ok).chain(bad.map(Err));
+        meanings.map(move |meaning| Entry { span: start..start + word.len(), meaning })
     })
 }
 
-fn meaning(word: &str) -> Result<Meaning, String> {
+fn meanings(word: &str) -> Result<Vec<Meaning>, String> {
     if word.eq_ignore_ascii_case("<-loopback>") {
-        Ok(Meaning::NotLoopback)
+        Ok(vec![Meaning::NotLoopback])
     } else if word.contains("://") {
         // No message quotes the URL: it may hold a password.
-        let host = pattern(UrlParts::of(word).authority);
-        host.map(Meaning::Url).map_err(|why| format!("a URL in the list has no usable host: {why}"))
+        let host = patterns(UrlParts::of(word).authority, Meaning::Url);
+        host.map_err(|why| format!("a URL in the list has no usable host: {why}"))
     } else {
-        pattern(word).map(Meaning::Pattern).map_err(|why| {
+        patterns(word, Meaning::Pattern).map_err(|why| {
             let shown = without_login(word).escape_debug();
             let kind = if word.contains('/') { "a network" } else { "a name or an address" };
             format!("`{shown}` is not {kind}: {why}")
@@ -49,13 +53,15 @@ fn meaning(word: &str) -> Result<Meaning, String> {
     }
 }
 
-fn pattern(word: &str) -> Result<Pattern, String> {
-    if let Some((address, prefix)) = word.split_once('/') {
-        let (prefix, port) = split_port(prefix).map_err(|why| why.to_string())?;
-        return Ok(Pattern { hosts: Hosts::Net(network(address, prefix)?), port });
-    }
-    let (host, port) = split_port(word).map_err(|why| why.to_string())?;
-    Ok(Pattern { hosts: hosts(host)?, port })
+fn patterns(word: &str, meaning: fn(Pattern) -> Meaning) -> Result<Vec<Meaning>, String> {
+    let (address, rest) = word.split_once('/').map_or((None, word), |(it, rest)| (Some(it), rest));
+    let (rest, port) = split_port(rest).map_err(|why| why.to_string())?;
+    let all = match (address, bounds(rest)) {
+        (Some(address), _) => vec![Hosts::Net(network(address, rest)?)],
+        (None, Some(bounds)) => range(bounds)?.map(canonical).map(Hosts::Net).collect(),
+        (None, None) => vec![hosts(rest)?],
+    };
+    Ok(all.into_iter().map(|hosts| meaning(Pattern { hosts, port })).collect())
 }
 
 fn hosts(word: &str) -> Result<Hosts, String> {
@@ -65,33 +71,63 @@ fn hosts(word: &str) -> Result<Hosts, String> {
     if word.eq_ignore_ascii_case("<local>") {
         return Ok(Hosts::Dotless);
     }
-    let numeric = |c: char| c.is_ascii_digit() || c == '.' || c == '*';
-    if word.starts_with(|c: char| c.is_ascii_digit()) && word.chars().all(numeric) {
-        return wildcard_network(word.strip_suffix('.').unwrap_or(word)).map(Hosts::Net);
+    if let Some(network) = wildcard_network(word.strip_suffix('.').unwrap_or(word)) {
+        return network.map(Hosts::Net);
     }
-    // Java's `*example.com` is a suffix match; at a label boundary that is the plain form.
-    let word = word.strip_prefix('*').unwrap_or(word);
-    if word.contains('*') {
-        return Err("`*` may only start a name or end an IPv4 address".into());
-    }
-    let hosts = match word.strip_prefix('.') {
+    // Those who write `*example.com` mean the domain, and not `badexample.com` as well.
+    let is_domain = |it: &&str| !it.starts_with(['-', '_']) && it.contains(char::is_alphabetic);
+    let plain = word.strip_prefix('*').filter(is_domain).unwrap_or(word);
+    let hosts = match plain.strip_prefix('.') {
+        _ if plain.contains(WILDCARDS) => return word.parse().map(Hosts::Glob),
         Some(domain) => domain.parse().map(Hosts::Subdomains),
-        None if word.contains(':') => word.parse::<Host>().map(Hosts::from),
-        None => word.parse().map(Hosts::Domain),
+        None if plain.contains(':') => plain.parse::<Host>().map(Hosts::from),
+        None => plain.parse().map(Hosts::Domain),
     };
     hosts.map_err(|why| why.to_string())
 }
 
-/// `10.1.2.3`, `10.*` or `192.168.*.*`
-fn wildcard_network(word: &str) -> Result<IpNet, String> {
+/// Reads `10.1.2.3`, `10.*`, `192.168.*.*` and `*.*.*.*`, and gives `None` for any other shape.
+fn wildcard_network(word: &str) -> Option<Result<IpNet, String>> {
+    if word == "*.*.*.*" {
+        return Some(Ok(Ipv4Net::default().into()));
+    }
     let fixed = word.trim_end_matches(".*");
     let octets = fixed.split('.').count();
-    if fixed.contains('*') || word.split('.').count() > 4 {
-        Err("an IPv4 address has four numbers, and `*` may only replace the last ones".into())
-    } else if fixed == word && octets < 4 {
-        Err(format!("an IPv4 address has four numbers; for a range write `{word}.*`"))
-    } else {
-        network(fixed, &(8 * octets).to_string())
+    let is_numeric = fixed.starts_with(|c: char| c.is_ascii_digit())
+        && fixed.chars().all(|c| c.is_ascii_digit() || c == '.');
+    is_numeric.then(|| match word.split('.').count() {
+        5.. => Err("an IPv4 address has four numbers".into()),
+        ..=3 if fixed == word => {
+            Err(format!("an IPv4 address has four numbers; for a range write `{word}.*`"))
+        }
+        _ => network(fixed, &(8 * octets).to_string()),
+    })
+}
+
+/// The ends of what has the shape of a range: `10.0.0.1-10.0.0.9`, `10.0.0.1-9` or `10.0.1-5.*`.
+fn bounds(word: &str) -> Option<[String; 2]> {
+    let (first, last) = word.split_once('-')?;
+    let is_ipv4 = first.contains('.') && word.chars().all(|c| "0123456789.*-".contains(c));
+    if word.contains(':') || (is_ipv4 && word.split('.').count() > 4) {
+        return Some([first.into(), last.into()]);
+    }
+    let fixed = first.rsplit_once('.').filter(|_| is_ipv4)?.0;
+    // Anything but `*` after the range would leave gaps in it, and makes the first bound too short.
+    let open = last.matches(".*").count();
+    Some([format!("{first}{}", ".0".repeat(open)), format!("{fixed}.{}", last.replace('*', "255"))])
+}
+
+/// The fewest networks that hold the addresses from one bound to the other, and no more.
+fn range(bounds: [String; 2]) -> Result<IpSubnets, &'static str> {
+    match bounds.map(|bound| bound.parse::<IpAddr>()) {
+        [Ok(first), Ok(last)] if first > last => Err("a range runs from the lower address up"),
+        [Ok(IpAddr::V4(first)), Ok(IpAddr::V4(last))] => {
+            Ok(Ipv4Subnets::new(first, last, 0).into())
+        }
+        [Ok(IpAddr::V6(first)), Ok(IpAddr::V6(last))] => {
+            Ok(Ipv6Subnets::new(first, last, 0).into())
+        }
+        _ => Err("write a range as its first and last address, such as 10.0.0.1-10.0.0.9"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which way a target goes. Nothing here does I/O.
 
+mod glob;
 mod index;
 pub mod list;
 mod provenance;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::glob::Glob;
 use super::provenance::Provenance;
 use crate::target::{Host, Name};
 
@@ -34,6 +35,7 @@ pub enum Hosts {
     /// This name and its subdomains.
     Domain(Name),
     Subdomains(Name),
+    Glob(Glob),
     /// Host bits are zero.
     Net(IpNet),
 }
@@ -94,6 +96,7 @@ impl fmt::Display for Pattern {
             Hosts::Dotless => f.write_str("<local>"),
             Hosts::Exact(name) | Hosts::Domain(name) => name.fmt(f),
             Hosts::Subdomains(name) => write!(f, ".{name}"),
+            Hosts::Glob(glob) => glob.fmt(f),
             Hosts::Net(net) => {
                 match net.addr() {
                     IpAddr::V6(address) if self.port.is_some() => write!(f, "[{address}]")?,

@@ -65,12 +65,11 @@ impl Table {
             if rule.action == Action::Block {
                 table.blocked.insert(rule);
             } else {
-                table.has_own_nets |= matches!(rule.pattern.hosts, Hosts::Net(_));
-                table.has_own_ipv6_nets |=
-                    matches!(rule.pattern.hosts, Hosts::Net(net) if net.addr().is_ipv6());
                 table.routes.insert(rule);
             }
         }
+        table.has_own_nets = table.routes.has_nets();
+        table.has_own_ipv6_nets = table.routes.has_ipv6_nets();
         let direct = [if loopback { LOOPBACK } else { "" }, LINK_LOCAL, METADATA, CLUSTER];
         built_in(&direct, Action::Direct).for_each(|rule| table.routes.insert(rule));
         let guarded = [LOOPBACK, LINK_LOCAL, METADATA];

@@ -46,16 +46,65 @@ fn other_tools_entries_mean_what_their_authors_meant() {
         ("[::1]", "::1"),
         ("https://ann:pw@example.com/path", "example.com"),
         ("<LOCAL>", "<local>"),
+        ("*-Prod.corp.example.:443", "*-prod.corp.example:443"),
+        (".corp.*", "*.corp.*"),
+        ("*.*.*.*", "0.0.0.0/0"),
+        ("10.0.0.1-10.0.0.8", "10.0.0.1 10.0.0.2/31 10.0.0.4/30 10.0.0.8"),
+        ("10.0.0.4-7:22", "10.0.0.4/30:22"),
+        ("172.16-31.*.*", "172.16.0.0/12"),
+        ("0.0.0.0-255.255.255.255", "0.0.0.0/0"),
+        ("fd00::-fd00::ff", "fd00::/120"),
+        ("10-42-0-5.default.pod", "10-42-0-5.default.pod"),
+        ("10.0.0.1-web.example", "10.0.0.1-web.example"),
     ] {
-        assert_eq!(patterns(typed)[0].to_string(), meant);
+        assert_eq!(Vec::from_iter(patterns(typed).iter().map(Pattern::to_string)).join(" "), meant);
     }
 }
 
 #[test]
 fn entries_that_mean_nothing_are_errors() {
-    for typed in ["10.0.0.0/33", "192.168", "10.*.3.4", "a*b", ".", "10.0.0.1-10.0.0.9", "a/b"] {
+    for typed in
+        "10.0.0.0/33 192.168 . a/b 300.*.1 1.2.3.*.5 a*..b bü*.example a[b]* 10.0.0.9-10.0.0.1 \
+        10.0.0.1-::1 10.0.0.1-300 10.0.1-5.7 10.*.1-5.* 10.0.0.1-"
+            .split(' ')
+    {
         assert!(list::parse(typed).next().unwrap().meaning.is_err(), "{typed}");
     }
+}
+
+#[test]
+fn globs_match_names_or_addresses_and_the_most_specific_rule_wins() {
+    let direct = "*-prod.corp.example, db?.lab.*, **shop.example, *corp.test, 10.*.3.4, 172.2?.*, \
+        a*.x.example";
+    let upstream = ".corp.example, web-prod.corp.example, a*-prod.corp.example, db1.lab.test, \
+        172.21.0.0/16, *b.x.example";
+    let [direct, upstream] = [(direct, Action::Direct), (upstream, Action::Upstream)]
+        .map(|(list, action)| rules(list, action, &user()));
+    let table = Table::new([direct, upstream].concat(), true);
+
+    for (target, is_direct) in [
+        ("db-prod.corp.example", true),
+        ("eu.db-prod.corp.example", true),
+        ("db-test.corp.example", false),
+        ("web-prod.corp.example", false),
+        ("api-prod.corp.example", false),
+        ("db2.lab.test", true),
+        ("db22.lab.test", false),
+        ("db1.lab.test", false),
+        ("myshop.example", true),
+        ("git.corp.test", true),
+        ("badcorp.test", false),
+        ("10.200.3.4", true),
+        ("10.200.3.40", false),
+        ("172.20.1.1", true),
+        ("172.21.1.1", false),
+        ("172.20.example.com", false),
+        ("ab.x.example", false),
+    ] {
+        assert_eq!(way(&table, Client::Local, target, &[]) == DIRECT, is_direct, "{target}");
+    }
+    let address = "10.9.3.4".parse().unwrap();
+    assert_eq!(way(&table, Client::Local, "a.test", &["10.9.3.4"]), Way::Direct(vec![address]));
 }
 
 #[test]
