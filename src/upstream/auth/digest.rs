@@ -1,5 +1,7 @@
 //! Digest (RFC 7616), over bytes: a realm is hashed and sent back in whatever encoding it came in.
 
+use std::sync::LazyLock;
+
 use aws_lc_rs::digest::{SHA256, SHA512_256, digest};
 use data_encoding::HEXLOWER;
 use http::HeaderValue;
@@ -74,15 +76,21 @@ impl Nonce {
         method: &str,
         uri: &str,
     ) -> Result<HeaderValue, &'static str> {
-        let random: [u8; 16] =
-            crate::sys::random().map_err(|_| "the system gives no random numbers")?;
+        let cnonce = self.cnonce().ok_or("the system gives no random numbers")?;
         self.count = self.count.checked_add(1).ok_or("its nonce is used up")?;
-        let field = self
-            .field([username, password, method, uri, &HEXLOWER.encode(&random)].map(str::as_bytes));
+        let field = self.field([username, password, method, uri, &cnonce].map(str::as_bytes));
         let mut field = HeaderValue::try_from(field)
             .map_err(|_| "the user or the challenge holds a control character")?;
         field.set_sensitive(true);
         Ok(field)
+    }
+
+    /// For a `-sess` algorithm, some servers derive the session key from the first cnonce and others
+    /// from each request's. One cnonce for each nonce suits both, even when requests overlap.
+    fn cnonce(&self) -> Option<String> {
+        static KEY: LazyLock<Option<[u8; 16]>> = LazyLock::new(|| crate::sys::random().ok());
+        let sum = digest(&SHA256, &[&KEY.as_ref()?[..], &self.value].concat());
+        Some(HEXLOWER.encode(&sum.as_ref()[..16]))
     }
 
     fn field(&self, [user, password, method, uri, cnonce]: [&[u8]; 5]) -> Vec<u8> {
@@ -198,6 +206,20 @@ mod tests {
         ] {
             assert!(answer(&[offer]).contains(part), "{offer}");
         }
+    }
+
+    #[test]
+    fn each_nonce_has_one_cnonce() {
+        let cnonce = |nonce: &mut Nonce| {
+            let field = nonce.answer("ann", "secret", "GET", "/").unwrap();
+            field.to_str().unwrap().split_once("cnonce=").unwrap().1.to_owned()
+        };
+        let offer = || offered(&["qop=auth, algorithm=MD5-sess"]).unwrap();
+        let (mut nonce, mut other) = (offer(), Nonce { value: b"other".into(), ..offer() });
+        let first = cnonce(&mut nonce);
+
+        assert_eq!([cnonce(&mut nonce), cnonce(&mut offer())], [first.as_str(); 2]);
+        assert_ne!(cnonce(&mut other), first);
     }
 
     #[test]
