@@ -28,17 +28,15 @@ pub struct Explain {
 impl Explain {
     pub(super) fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
         let config = sources.load(Needs::Settings)?;
-        // Discovery tells of the sources that it cannot read in the log.
-        telemetry::log::configure(Log {
-            level: config.log.level.min(LevelFilter::WARN),
-            ..config.log
-        });
+        // Discovery tells of the sources that it cannot read in the log. A level from the files is
+        // meant for the daemon, so only the flag asks for more, such as a script's `alert()`.
+        let is_traced = sources.flags.log_level.is_some() && config.log.level > LevelFilter::INFO;
+        let most = if is_traced { LevelFilter::TRACE } else { LevelFilter::WARN };
+        telemetry::log::configure(Log { level: config.log.level.min(most), ..config.log });
         let destinations = parse_targets(&self.targets)?;
-        // The daemon knows nothing of rules that are being tried out on this command line.
-        let admin = config
-            .admin
-            .clone()
-            .filter(|_| sources.flags.admin.is_some() || !sources.flags.has_routing());
+        // The daemon knows nothing of rules that are being tried out here, and logs elsewhere.
+        let is_local = is_traced || sources.flags.has_routing();
+        let admin = config.admin.clone().filter(|_| sources.flags.admin.is_some() || !is_local);
         let explanations = block_on(async {
             match ask_daemon(admin, &destinations).await {
                 Some(explanations) => Ok(explanations),

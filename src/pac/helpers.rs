@@ -90,10 +90,16 @@ fn dotted_quad(text: &str) -> Option<u32> {
     parts.next().is_none().then_some(u32::from_be_bytes(octets))
 }
 
-/// `list` is one address, or several as `dnsResolveEx` gives them.
+/// `list` is one address, or several as `dnsResolveEx` gives them. As in Chromium, an IPv4 address
+/// and its IPv4-mapped form are the same, on either side.
 fn is_in_net(list: &str, net: &str) -> bool {
     let mut addresses = list.split(';').filter_map(|text| text.trim().parse::<IpAddr>().ok());
-    net.parse().is_ok_and(|net: IpNet| addresses.any(|address| net.contains(&address)))
+    let like = |net: IpNet, address: IpAddr| match (net, address) {
+        (IpNet::V6(_), IpAddr::V4(address)) => address.to_ipv6_mapped().into(),
+        (IpNet::V6(_), _) => address,
+        (IpNet::V4(_), _) => address.to_canonical(),
+    };
+    net.parse().is_ok_and(|net: IpNet| addresses.any(|address| net.contains(&like(net, address))))
 }
 
 /// IPv6 first, each family in ascending order, and each address spelled as it was.

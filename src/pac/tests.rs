@@ -80,6 +80,8 @@ async fn address_helpers_answer_as_browsers_do() {
         isInNet("200.1.2.3", "200.0.0.3", "255.0.0.255") && !isInNet("10.1.2.3", "10", "255")
         !isInNet(dnsResolve("unknown"), "0.0.0.0", "0.0.0.0")
         !isInNet("fd00::1", "0.0.0.0", "0.0.0.0") && !isInNet("11.0.0.1", "10.0.0.0", "255.0.0.0")
+        isInNetEx("::ffff:192.168.100.5", "192.168.1.1/16") && !isInNetEx("::ffff:10.0.0.1", "11.0.0.0/8")
+        isInNetEx("192.168.100.5", "::ffff:192.168.1.1/112") && !isInNetEx("10.0.0.1", "fd00::/8")
         isInNetEx("fd00::7", "fd00::/8") && !isInNetEx("fd00::7", "0.0.0.0/0")
         isInNetEx(dnsResolveEx("both.example"), "10.3.0.1/16") && !isInNetEx("10.0.0.1", "10.0.0.1")
         sortIpAddressList("10.0.0.2;FD00::2;9.0.0.1;::1") === "::1;FD00::2;9.0.0.1;10.0.0.2"
