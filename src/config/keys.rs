@@ -75,6 +75,7 @@ keys! {
     "upstream.client_cert";
     "upstream.client_key";
     "upstream.allow_plaintext";
+    "upstream.headers";
     "upstream.username";
     "upstream.password";
     "upstream.password_file";

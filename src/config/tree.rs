@@ -135,6 +135,11 @@ impl Table {
         Some(self.fields.remove(at).value)
     }
 
+    /// Every key and its value, for a table whose keys are the user's choice.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.fields.iter().map(|field| (field.key.as_str(), &field.value))
+    }
+
     /// Takes a single value.
     pub fn get<T, E: Display>(
         &mut self,

@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Serialize, Serializer};
 
 use super::error::Error;
+use super::headers::Headers;
 use super::reader::{Identity, Reader};
 use super::secret::Secret;
 use super::tree::{Table, Value};
@@ -32,6 +33,7 @@ pub struct Upstream {
     pub server_name: Option<Host>,
     pub client: Option<Identity>,
     pub allow_plaintext: bool,
+    pub headers: Headers,
     /// The user named this proxy, so it may be shown the user's own Kerberos tickets.
     #[serde(skip)]
     pub is_configured: bool,
@@ -48,7 +50,7 @@ pub struct ProxyUrl {
 pub enum ProxyScheme {
     Http,
     Https,
-    /// `socks5://` and `socks5h://` alike: both pass names on, as they do in Go.
+    /// `socks5://`, `socks5h://` and GNOME's `socks://` alike. All pass names on, as in Go.
     Socks5,
 }
 
@@ -119,7 +121,7 @@ impl ProxyUrl {
         let scheme = match scheme.map(str::to_ascii_lowercase).as_deref() {
             None | Some("http") => ProxyScheme::Http,
             Some("https") => ProxyScheme::Https,
-            Some("socks5" | "socks5h") => ProxyScheme::Socks5,
+            Some("socks" | "socks5" | "socks5h") => ProxyScheme::Socks5,
             Some(_) => return Err("the scheme is not http, https, socks5 or socks5h".into()),
         };
         // The last `@` ends the password, which people do not escape.
@@ -163,17 +165,25 @@ impl Traffic {
     }
 }
 
-/// The upstreams that `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` name.
+/// The upstreams that `HTTPS_PROXY`, `HTTP_PROXY` and `ALL_PROXY` name. The last only stands in for
+/// the others, so if it cannot be used and one of them is set, that one serves all traffic.
 pub fn inherited(reader: &Reader<'_>, shared: &Table) -> Result<Vec<Upstream>, Error> {
-    let first = |names: [&str; 3]| {
-        let mut cases = names.into_iter().flat_map(|name| [name.into(), name.to_ascii_lowercase()]);
-        cases.find_map(|name: String| Some((reader.environment.get(&name)?, name)))
-    };
+    let [https, http, mut all] = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"].map(|name| {
+        let mut cases = [name.to_owned(), name.to_ascii_lowercase()].into_iter();
+        cases.find_map(|name| Some((reader.environment.get(&name)?, name)))
+    });
+    if https.is_some() != http.is_some()
+        && let Some((url, name)) = &all
+        && let Err(why) = ProxyUrl::parse(url)
+    {
+        reader.warnings.borrow_mut().push(format!("{name}: {why}; it is ignored"));
+        all = None;
+    }
     let upstream = |(url, name): (&str, String), use_for| {
         Ok(Upstream { use_for, ..read(reader, Value::setting(&name, url), shared)? })
     };
-    let tunnels = first(["HTTPS_PROXY", "ALL_PROXY", "HTTP_PROXY"]);
-    Ok(match tunnels.zip(first(["HTTP_PROXY", "ALL_PROXY", "HTTPS_PROXY"])) {
+    let tunnels = https.clone().or(all.clone()).or(http.clone());
+    Ok(match tunnels.zip(http.or(all).or(https)) {
         None => Vec::new(),
         Some((tunnels, requests)) if tunnels.0 == requests.0 => {
             vec![upstream(tunnels, Traffic::All)?]
@@ -210,6 +220,7 @@ pub fn read(reader: &Reader<'_>, entry: Value, shared: &Table) -> Result<Upstrea
             server_name: table.get("server_name", str::parse)?,
             client: reader.identity(table, "client_cert", "client_key")?,
             allow_plaintext: table.get("allow_plaintext", units::switch)?.unwrap_or(false),
+            headers: table.take("headers").map(Headers::read).transpose()?.unwrap_or_default(),
             credentials: credentials(reader, table, in_url.unwrap_or_default())?,
         })
     })?;

@@ -7,6 +7,7 @@ use ::http::Uri;
 use super::checks::{assert_canonical, assert_one_line};
 use crate::inbound::head::{Head, redirected_target};
 use crate::inbound::sniff::SniffedHost;
+use crate::inbound::socks4;
 use crate::net::http::Framing;
 use crate::target::Host;
 use crate::upstream::reply::Reply;
@@ -20,6 +21,7 @@ pub fn http(bytes: &[u8]) {
     request(bytes, cut, None);
     request(bytes, cut, Some(dialled));
     sniff(bytes, cut, dialled);
+    socks4(bytes, cut);
     reply(bytes, cut);
     chunked(bytes, cut);
 }
@@ -49,6 +51,19 @@ fn request(bytes: &[u8], cut: usize, original: Option<SocketAddr>) {
         let uri = uri.expect("hyper takes the URI");
         assert_eq!(uri.host().map(str::parse::<Host>), Some(Ok(head.target.host)));
         assert!(uri.port_u16().is_none_or(|port| port == head.target.port));
+    }
+}
+
+fn socks4(bytes: &[u8], cut: usize) {
+    match socks4::parse(bytes) {
+        Ok(Some((target, length))) => {
+            assert_canonical(&target);
+            assert_ends_at(length, bytes, cut, |bytes| {
+                socks4::parse(bytes).ok().map(|request| request.map(|(_, length)| length))
+            });
+        }
+        Ok(None) => assert!(bytes.len() < 8 + 2 * 256, "a request has a bound"),
+        Err(failure) => assert_one_line(&failure.to_string()),
     }
 }
 

@@ -18,7 +18,7 @@ use crate::net::tls;
 use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
 use crate::route::{Client, Table, Way};
-use crate::target::Target;
+use crate::target::{Target, UrlParts};
 use crate::telemetry::RouteRecord;
 use crate::upstream::{self, Upstream};
 
@@ -98,7 +98,8 @@ impl Gateway {
         requester: Requester<'_>,
         routing: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
-        let mut failover = Failover::new(route, self.hops.plan(route, "").await, routing)?;
+        let mut failover =
+            Failover::new(route, self.hops.plan(route, UrlParts::of("")).await, routing)?;
         loop {
             let opened = self.open_by(&failover.current, route, requester).await;
             if let Some(outcome) = failover.settle(opened, |_| true) {
@@ -115,9 +116,11 @@ impl Gateway {
         routing: &mut RouteRecord,
     ) -> Result<LeasedResponse, Failure> {
         let traffic = if request.is_secure { Traffic::Tunnels } else { Traffic::Requests };
-        let path = request.head.uri.path_and_query().map_or("", |path| path.as_str());
+        let uri = &request.head.uri;
+        let rest = uri.path_and_query().map_or("", |path| path.as_str());
+        let url = UrlParts { scheme: uri.scheme_str(), authority: "", rest };
         let route = self.router.route(requester, &request.target, traffic).await;
-        let mut failover = Failover::new(&route, self.hops.plan(&route, path).await, routing)?;
+        let mut failover = Failover::new(&route, self.hops.plan(&route, url).await, routing)?;
         loop {
             let answer = self.send_by(&failover.current, &route, request, requester).await;
             let is_intact = |failure: &Failure| match failure.phase {
@@ -132,9 +135,9 @@ impl Gateway {
 
     /// Says which way a client on this host would be sent. It never connects to the target.
     pub async fn explain(&self, destination: &Destination) -> Explanation {
-        let Destination { target, traffic, .. } = destination;
+        let Destination { target, traffic, url } = destination;
         let route = self.router.route(Requester::LOCAL, target, *traffic).await;
-        let plan = self.hops.plan(&route, destination.path()).await;
+        let plan = self.hops.plan(&route, UrlParts::of(url.as_deref().unwrap_or_default())).await;
         Explanation::new(route, plan)
     }
 
@@ -190,6 +193,13 @@ impl Gateway {
             Next::Proxy(upstream) if upstream.forwards(request) => {
                 return upstream.request(request).await;
             }
+            _ if request.is_ftp() => {
+                let why = format_args!(
+                    "only an HTTP upstream can fetch ftp:// for a client, and {target} does not go \
+                     to one; have the client use a tunnel, as `curl --proxytunnel` does"
+                );
+                return Err(Failure::here(Cause::Unconfigured, why));
+            }
             Next::Proxy(upstream) => {
                 PoolKey::Tunnel { target, is_secure, upstream: upstream.label.clone() }
             }
@@ -204,7 +214,8 @@ impl Gateway {
             let stream = self.open_by(next, route, requester).await?;
             if is_secure { self.secure(stream, &request.target, &origin).await } else { Ok(stream) }
         };
-        self.hops.context.pool.send(key, &origin, request, open).await
+        let direct = request.without_proxy().filter(|_| matches!(next, Next::Direct));
+        self.hops.context.pool.send(key, &origin, direct.as_deref().unwrap_or(request), open).await
     }
 
     async fn secure(&self, stream: Stream, target: &Target, hop: &Hop) -> Result<Stream, Failure> {

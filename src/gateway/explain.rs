@@ -54,7 +54,8 @@ impl std::str::FromStr for Destination {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parts = UrlParts::of(text);
-        let traffic = if parts.is(&["http", "ws"]) { Traffic::Requests } else { Traffic::Tunnels };
+        let traffic =
+            if parts.is(&["http", "ws", "ftp"]) { Traffic::Requests } else { Traffic::Tunnels };
         let UrlParts { scheme, authority, rest } = parts;
         let url = scheme.map(|it| format!("{}://{authority}{rest}", it.to_ascii_lowercase()));
         Ok(Self { target: parts.target("https")?, traffic, url })
@@ -67,13 +68,6 @@ impl std::fmt::Display for Destination {
             Some(url) => url.fmt(f),
             None => self.target.fmt(f),
         }
-    }
-}
-
-impl Destination {
-    /// The path and query, as a PAC script would see them.
-    pub(super) fn path(&self) -> &str {
-        self.url.as_deref().map_or("", |url| UrlParts::of(url).path_and_query())
     }
 }
 

@@ -8,6 +8,7 @@ use crate::config::{self, Config, ProxyUrl, Traffic};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::pac::{Fault, ProxyList};
 use crate::route::{Action, Client, Way};
+use crate::target::UrlParts;
 use crate::telemetry::RouteRecord;
 use crate::upstream::{self, Upstream};
 
@@ -69,10 +70,10 @@ impl NextHops {
         self.scripted.take_over(previous.map(|hops| &hops.scripted));
     }
 
-    /// Only a PAC script sees `path`, a plain request's path and query.
-    pub async fn plan(&self, route: &Route<'_>, path: &str) -> Plan {
+    /// Only a PAC script sees `url`, and of that only a plain request's scheme, path and query.
+    pub async fn plan(&self, route: &Route<'_>, url: UrlParts<'_>) -> Plan {
         let script = match self.needs_script(route) {
-            true => Box::pin(self.scripted.ask(route, path)).await,
+            true => Box::pin(self.scripted.ask(route, url)).await,
             false => None,
         };
         let configured = || self.configured(route.traffic);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::route::Route;
 use crate::config::{Config, ProxyUrl, Traffic};
 use crate::pac::{Arguments, Fault, Mode, Pac, ProxyList};
-use crate::target::Host;
+use crate::target::{Host, UrlParts};
 use crate::upstream::{self, Upstream};
 
 /// How many of the script's own proxies keep their health and authentication between requests.
@@ -62,15 +62,15 @@ impl Scripted {
         self.proxies.lock().values().map(|(_, upstream)| upstream.clone()).collect()
     }
 
-    /// Asks the script about `route`, as [`Pac::ask_about`]. `path` is a plain request's path and query.
+    /// Asks the script about `route`, as [`Pac::ask_about`]. `url` is a plain request's.
     pub async fn ask(
         &self,
         route: &Route<'_>,
-        path: &str,
+        url: UrlParts<'_>,
     ) -> Option<Result<(ProxyList, bool), Fault>> {
         let start = || Pac::start(&self.config, &self.context.dialer, Mode::Command, None);
         let arguments = match route.traffic {
-            Traffic::Requests => Arguments::request(route.target, path),
+            Traffic::Requests => Arguments::request(route.target, url),
             _ => Arguments::tunnel(route.target),
         };
         let unruled = match &route.target.host {

@@ -1,7 +1,8 @@
 //! Forwards one plain request and its response, with hyper on both sides.
 //!
 //! Fields keep their case and order, except that repeated fields are brought together. Hop-by-hop
-//! fields are dropped, `Host` comes from the absolute URI, and `Via` is added. Bodies stream.
+//! fields are dropped, and `Via` is added. `Host` comes from the absolute URI, except on a direct
+//! route, which stands in for `NO_PROXY` and so keeps the client's. Bodies stream.
 //! `Expect: 100-continue` and `Upgrade` are relayed; other 1xx answers are not.
 
 use std::cell::Cell;
@@ -191,16 +192,21 @@ impl Exchange<'_> {
 
         let unusable = || Failure::client(Cause::Malformed, "sent a URI that cannot be forwarded");
         let mut uri = head.uri.into_parts();
-        uri.scheme = Some(if self.plain.is_secure { Scheme::HTTPS } else { Scheme::HTTP });
-        if let Some((_, host)) =
-            uri.authority.as_ref().and_then(|all| all.as_str().rsplit_once('@'))
-        {
-            uri.authority = Authority::try_from(host).ok();
-        }
-        match uri.authority.as_ref().map(Authority::as_str) {
-            Some(host) if head.headers.get_all(header::HOST).iter().eq([host]) => {}
-            Some(host) => {
-                _ = head.headers.insert(header::HOST, host.try_into().map_err(|_| unusable())?)
+        let (is_secure, is_ftp) = (self.plain.scheme == Scheme::HTTPS, self.plain.scheme == *"ftp");
+        uri.scheme = Some(self.plain.scheme.clone());
+        let mut client_host = None;
+        match uri.authority.take() {
+            Some(authority) => {
+                let host = authority.as_str().rsplit('@').next().unwrap_or_default();
+                if !head.headers.get_all(header::HOST).iter().eq([host]) {
+                    client_host = well_formed_host(&head.headers).cloned();
+                    head.headers.insert(header::HOST, host.try_into().map_err(|_| unusable())?);
+                }
+                // FTP has no other place for its login than the URI.
+                uri.authority = match is_ftp || authority == *host {
+                    true => Some(authority),
+                    false => Authority::try_from(host).ok(),
+                };
             }
             // A redirected request has only a path, and keeps its `Host`.
             None => {
@@ -209,8 +215,9 @@ impl Exchange<'_> {
             }
         }
         head.uri = Uri::from_parts(uri).map_err(|_| unusable())?;
-        let (target, is_secure) = (self.target.clone(), self.plain.is_secure);
-        Ok((Request::new(target, is_secure, head, body, self.private), is_upgrade))
+        let mut request = Request::new(self.target.clone(), is_secure, head, body, self.private);
+        request.client_host = client_host;
+        Ok((request, is_upgrade))
     }
 
     /// Drops what is about the last hop, keeps the order of the rest, and adds `Via`.
@@ -238,6 +245,13 @@ impl Exchange<'_> {
         }
         fields.append(header::VIA, self.peer.inbound.via_value.clone());
     }
+}
+
+/// The one `Host` field, if it is a host with an optional port.
+fn well_formed_host(fields: &HeaderMap) -> Option<&HeaderValue> {
+    let mut all = fields.get_all(header::HOST).iter();
+    let only = all.next().filter(|_| all.next().is_none())?;
+    Target::parse(only.to_str().ok()?, Some(80)).is_ok().then_some(only)
 }
 
 /// The body is chunked afresh, and once. Some clients wait for ever after `identity, chunked`.

@@ -9,12 +9,13 @@ use std::net::SocketAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use http::Uri;
+use http::uri::Scheme;
 use httparse::Header;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use crate::failure::{Cause, Failure};
 use crate::net::http::{Framing, MAX_FIELDS};
-use crate::target::{Host, Name, Target, UrlParts};
+use crate::target::{Host, Invalid, Name, Target, UrlParts};
 
 /// The longest URI, and the longest field name, that hyper takes.
 const MAX_PART: usize = u16::MAX as usize - 1;
@@ -33,9 +34,10 @@ pub struct Head {
     pub escaped_head: Option<Vec<u8>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Plain {
-    pub is_secure: bool,
+    /// `http`, `https` or `ftp`.
+    pub scheme: Scheme,
     pub body: Framing,
     pub field_count: usize,
 }
@@ -71,27 +73,26 @@ impl Head {
 
         let mut escaped_head = None;
         let (target, plain) = if request.method == Some("CONNECT") && original.is_none() {
-            (Target::parse(uri, None).map_err(bad_target)?, None)
+            (connect_target(uri).map_err(bad_target)?, None)
         } else {
             if request.version == Some(0) && matches!(body, Framing::Chunked(_)) {
                 return Err(malformed("Transfer-Encoding in HTTP/1.0"));
             }
-            let (target, is_secure) = match original {
+            let (target, scheme) = match original {
                 Some(original) if uri.starts_with('/') => {
-                    (redirected_target(host_name(fields), original), false)
+                    (redirected_target(host_name(fields), original), Scheme::HTTP)
                 }
                 Some(_) => return Err(malformed("a request for a proxy to a web server's port")),
                 None => {
                     let url = UrlParts::of(uri);
-                    let is_secure = is_secure(&url)?;
-                    let port = if is_secure { 443 } else { 80 };
-                    (Target::parse(url.authority, Some(port)).map_err(bad_target)?, is_secure)
+                    let scheme = scheme(&url)?;
+                    (url.target(scheme.as_str()).map_err(bad_target)?, scheme)
                 }
             };
             if Uri::try_from(uri).is_err() {
                 escaped_head = Some(escape_uri(&bytes[..length], uri)?);
             }
-            (target, Some(Plain { is_secure, body, field_count: fields.len() }))
+            (target, Some(Plain { scheme, body, field_count: fields.len() }))
         };
 
         let head = Self {
@@ -116,13 +117,25 @@ fn escape_uri(head: &[u8], uri: &str) -> Result<Vec<u8>, Failure> {
     Ok([&head[..start], escaped.as_bytes(), &head[start + uri.len()..]].concat())
 }
 
-fn is_secure(url: &UrlParts<'_>) -> Result<bool, Failure> {
+/// A CONNECT always has a port, so the last colon parts it even from an IPv6 address that has no
+/// brackets, as Debian 12's Python sends it.
+fn connect_target(authority: &str) -> Result<Target, Invalid> {
+    match authority.rsplit_once(':') {
+        Some((host, port)) if host.contains(':') && !host.starts_with('[') => {
+            Target::parse(&format!("[{host}]:{port}"), None)
+        }
+        _ => Target::parse(authority, None),
+    }
+}
+
+fn scheme(url: &UrlParts<'_>) -> Result<Scheme, Failure> {
     match url.scheme {
         None => Err(malformed("a request for a web server")
             .and("this is a proxy: send an absolute URI or CONNECT")),
-        _ if url.is(&["http", "ws"]) => Ok(false),
-        _ if url.is(&["https", "wss"]) => Ok(true),
-        _ => Err(malformed("a URI whose scheme is neither http nor https")),
+        _ if url.is(&["http", "ws"]) => Ok(Scheme::HTTP),
+        _ if url.is(&["https", "wss"]) => Ok(Scheme::HTTPS),
+        _ if url.is(&["ftp"]) => "ftp".parse().map_err(malformed),
+        _ => Err(malformed("a URI whose scheme is not http, https or ftp")),
     }
 }
 

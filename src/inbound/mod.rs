@@ -19,6 +19,7 @@ mod refusal;
 mod shared;
 pub mod sniff;
 mod socks;
+pub mod socks4;
 mod transparent;
 mod tunnel;
 

@@ -1,4 +1,4 @@
-//! SOCKS5 clients (RFC 1928, 1929).
+//! SOCKS clients: version 5 (RFC 1928, 1929) here, and version 4 by [`socks4`].
 
 use http::StatusCode;
 use socks5_server::proto::handshake::{self, Method, password};
@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::policy::ClientPolicy;
 use super::refusal::REFUSAL_TIMEOUT;
 use super::shared::Peer;
+use super::socks4;
 use super::tunnel::{self, Tunnel};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::Requester;
@@ -15,15 +16,14 @@ use crate::net::Stream;
 use crate::target::{Invalid, Target};
 use crate::telemetry::{Protocol, Record};
 
-/// "Request rejected", in the only words that a SOCKS4 client knows.
-const SOCKS4_REFUSAL: [u8; 8] = [0, 0x5b, 0, 0, 0, 0, 0, 0];
-
 /// A failure, and the bytes that tell it at the step where it happened.
 struct Refusal(Failure, Vec<u8>);
 
 pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Option<Box<Tunnel>> {
     let snapshot = peer.inbound.snapshot.load_full();
-    let mut record = Record::new(peer.address, Protocol::Socks5);
+    let is_socks4 = stream.ahead().first() == Some(&socks4::VERSION);
+    let protocol = if is_socks4 { Protocol::Socks4 } else { Protocol::Socks5 };
+    let mut record = Record::new(peer.address, protocol);
     let opened = async {
         let request = timeout_at(deadline, request(&mut stream, peer, &snapshot.policy)).await;
         let limit = snapshot.gateway.config.timeouts.head;
@@ -35,11 +35,13 @@ pub async fn serve(mut stream: Stream, peer: &Peer<'_>, deadline: Instant) -> Op
     };
     match opened.await {
         Ok(server) => {
-            Some(Tunnel::new(stream, server, &reply(Reply::Succeeded), record, &snapshot.gateway))
+            let granted = if is_socks4 { socks4::GRANTED.into() } else { reply(Reply::Succeeded) };
+            Some(Tunnel::new(stream, server, &granted, record, &snapshot.gateway))
         }
         Err(Refusal(failure, answer)) => {
             record.conclude(Err(failure));
             drop(record);
+            let answer = if is_socks4 { socks4::REJECTED.into() } else { answer };
             stream.refuse(&answer, REFUSAL_TIMEOUT).await;
             None
         }
@@ -51,9 +53,13 @@ async fn request(
     peer: &Peer<'_>,
     policy: &ClientPolicy,
 ) -> Result<Target, Refusal> {
-    if stream.ahead().first() == Some(&4) {
-        let failure = Failure::client(Cause::Malformed, "speaks SOCKS4; use socks5://");
-        return Err(Refusal(failure, SOCKS4_REFUSAL.into()));
+    if stream.ahead().first() == Some(&socks4::VERSION) {
+        let target = socks4::read(stream).await?;
+        peer.admission.clone()?;
+        policy
+            .check_login(None)
+            .map_err(|it| it.and("SOCKS4 has no password, so use socks5://"))?;
+        return Ok(target);
     }
     let offered = handshake::Request::read_from(stream).await.map_err(garbled)?.methods;
     // One that will be refused anyway must not learn whether a password is right.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::target::{Host, Target, default_port};
+use crate::target::{Host, Target, UrlParts, default_port};
 
 /// The arguments of `FindProxyForURL`.
 #[derive(Clone, Debug)]
@@ -16,9 +16,9 @@ impl Arguments {
         Self::new("https", target, "/")
     }
 
-    /// For a plain HTTP request. `path` includes the query.
-    pub fn request(target: &Target, path: &str) -> Self {
-        Self::new("http", target, path)
+    /// For a plain request. The host is `target`'s, so that no login in `url` reaches the script.
+    pub fn request(target: &Target, url: UrlParts<'_>) -> Self {
+        Self::new(if url.is(&["ftp"]) { "ftp" } else { "http" }, target, url.path_and_query())
     }
 
     fn new(scheme: &str, target: &Target, path: &str) -> Self {
@@ -43,8 +43,9 @@ mod tests {
         for (arguments, url, host) in [
             (Arguments::tunnel(&target("A.example:443")), "https://a.example/", "a.example"),
             (Arguments::tunnel(&target("[fd00::1]:80")), "https://[fd00::1]:80/", "fd00::1"),
-            (Arguments::request(&target("a:80"), "/B?c"), "http://a/B?c", "a"),
-            (Arguments::request(&target("a:443"), ""), "http://a:443/", "a"),
+            (Arguments::request(&target("a:80"), UrlParts::of("/B?c")), "http://a/B?c", "a"),
+            (Arguments::request(&target("a:443"), UrlParts::of("")), "http://a:443/", "a"),
+            (Arguments::request(&target("a:21"), UrlParts::of("FTP://u:p@a/f")), "ftp://a/f", "a"),
         ] {
             assert_eq!((arguments.url.as_str(), arguments.host.as_str()), (url, host));
         }

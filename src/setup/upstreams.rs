@@ -195,10 +195,11 @@ fn table(
     plan: &mut Plan<'_>,
 ) -> Result<Table, Error> {
     let login = &upstream.credentials;
-    if login.nt_hash.is_some() || login.keytab.is_some() || upstream.client.is_some() {
+    let has_key = login.nt_hash.is_some() || login.keytab.is_some() || upstream.client.is_some();
+    if has_key || !upstream.headers.0.is_empty() {
         return Err(usage(
-            "setup stores no NT hash, keytab or client key; write the [[upstream]] in \
-                     /etc/firsthop/config.toml, and run setup without --upstream",
+            "setup stores no NT hash, keytab, client key or headers; write the [[upstream]] in \
+             /etc/firsthop/config.toml, and run setup without --upstream",
         ));
     }
     let has_kerberos = login.auth == Auth::Negotiate || login.principal.is_some();

@@ -64,7 +64,7 @@ impl ProxyClient {
             && self.auth.is(&other.auth)
             && (&ours.ca_file, &ours.pin_sha256) == (&theirs.ca_file, &theirs.pin_sha256)
             && (&ours.server_name, &ours.client) == (&theirs.server_name, &theirs.client)
-            && ours.allow_plaintext == theirs.allow_plaintext
+            && (ours.allow_plaintext, &ours.headers) == (theirs.allow_plaintext, &theirs.headers)
     }
 
     /// Connects to the proxy, by TLS where its URL says so. Every request's connection begins here.

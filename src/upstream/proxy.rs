@@ -106,8 +106,10 @@ impl Upstream {
         let credentials =
             Some(&settings.credentials).filter(|it| settings.is_configured || it.are_given());
         let (address, limit) = (url.address.clone(), dialer.timeouts.upstream);
-        let auth = Authenticator::new(address, credentials, &registry.accounts, limit);
-        let link = Link::new(url.clone(), dialer.clone(), *max_head);
+        let headers = settings.headers.clone();
+        let auth =
+            Authenticator::new(address, credentials, headers.clone(), &registry.accounts, limit);
+        let link = Link::new(url.clone(), headers, dialer.clone(), *max_head);
         let mut client = ProxyClient::new(link, auth, settings, tls, pool.clone(), *has_fallback);
 
         let mut monitors = registry.monitors.lock();

@@ -115,11 +115,11 @@ fn malformed_request_gets_our_400_first_or_second_on_its_connection() {
     for request in [
         "NOT HTTP AT ALL\r\n\r\n".to_owned(),
         "GET /ping HTTP/1.1\r\nHost: bad.example\r\n\r\n".into(),
-        "GET ftp://bad.example/ HTTP/1.1\r\nHost: bad.example\r\n\r\n".into(),
+        "GET gopher://bad.example/ HTTP/1.1\r\nHost: bad.example\r\n\r\n".into(),
         "GET http://bad.example:99999/ HTTP/1.1\r\nHost: bad.example\r\n\r\n".into(),
         "CONNECT bad.example:0 HTTP/1.1\r\n\r\n".into(),
         "CONNECT bad.example:https HTTP/1.1\r\n\r\n".into(),
-        "CONNECT 2001:db8::7:443 HTTP/1.1\r\n\r\n".into(),
+        "CONNECT 2001:db8::7 HTTP/1.1\r\n\r\n".into(),
         "CONNECT /path HTTP/1.1\r\n\r\n".into(),
         post("No colon\r\n\r\n"),
         post("Space : before the colon\r\n\r\n"),

@@ -32,19 +32,38 @@ fn no_path_is_special_and_none_is_rewritten() {
 }
 
 #[test]
-fn host_comes_from_the_absolute_uri() {
+fn direct_route_keeps_a_well_formed_host_and_goes_by_the_uri() {
     let origin = Server::web();
-    let proxy = Proxy::builder().start();
+    let proxy = Proxy::builder().flag("--block", "other.example").start();
 
-    for rest in ["HTTP/1.1\r\nHost: other.example", "HTTP/1.0"] {
+    for (rest, host) in [
+        ("HTTP/1.1\r\nHost: Other.example:8080", "Other.example:8080"),
+        ("HTTP/1.1\r\nHost: [fd00::1]", "[fd00::1]"),
+        ("HTTP/1.1\r\nHost: a.example\r\nHost: b.example", &*origin.to_string()),
+        ("HTTP/1.1\r\nHost: ann@a.example/path", &origin.to_string()),
+        ("HTTP/1.1\r\nHost:", &origin.to_string()),
+        ("HTTP/1.0", &origin.to_string()),
+    ] {
         let mut client = proxy.dial();
         client.send(format!("GET http://{origin} {rest}\r\n\r\n"));
 
         assert_eq!(client.reply().text(), "origin");
         let request = origin.requests().pop().unwrap();
         assert_eq!(request.target, "/");
-        assert_eq!(request.all("host"), [origin.to_string()]);
+        assert_eq!(request.all("host"), [host]);
     }
+}
+
+#[test]
+fn toward_an_upstream_host_comes_from_the_absolute_uri() {
+    let parent = Parent::accepting();
+    let proxy = Proxy::builder().upstream(&parent).start();
+    let mut client = proxy.dial();
+
+    client.send("GET http://a.example/ HTTP/1.1\r\nHost: other.example\r\n\r\n");
+
+    assert_eq!(client.reply().status, 200);
+    assert_eq!(parent.requests()[0].all("host"), ["a.example"]);
 }
 
 #[test]

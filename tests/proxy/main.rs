@@ -6,6 +6,7 @@ mod auth;
 mod clients;
 mod commands;
 mod corporate_ca;
+mod dialects;
 mod discovery;
 mod doctor;
 mod failover;

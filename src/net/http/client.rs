@@ -3,7 +3,8 @@
 use std::error::Error as _;
 use std::io;
 
-use http::{Request, Response};
+use http::header::USER_AGENT;
+use http::{HeaderValue, Request, Response};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
@@ -12,6 +13,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::head::MAX_FIELDS;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::tls::Connector;
+
+/// The `User-Agent` of the requests that firsthop makes itself.
+pub const OWN_AGENT: HeaderValue =
+    HeaderValue::from_static(concat!("firsthop/", env!("CARGO_PKG_VERSION")));
 
 /// The longest head of a response to one of firsthop's own requests.
 pub const MAX_HEAD: usize = 64 << 10;
@@ -42,8 +47,9 @@ where
 /// Sends one request on a stream of its own, and gives the head of the response.
 pub async fn send(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request<String>,
+    mut request: Request<String>,
 ) -> hyper::Result<Response<Incoming>> {
+    request.headers_mut().entry(USER_AGENT).or_insert(OWN_AGENT);
     handshake(stream, MAX_HEAD).await?.send_request(request).await
 }
 

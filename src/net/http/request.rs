@@ -14,6 +14,7 @@ use hyper::body::{Body, Incoming};
 use tokio::sync::Notify;
 
 use super::body::{SharedBody, Upload};
+use super::client::OWN_AGENT;
 use super::idle::IdlePool;
 use crate::target::Target;
 
@@ -29,6 +30,8 @@ pub struct Request {
     pub is_own: bool,
     /// With an absolute URI, and no hop-by-hop fields.
     pub head: Parts,
+    /// The `Host` that the client sent, if that differs from the URI's.
+    pub client_host: Option<HeaderValue>,
     body: Option<SharedBody>,
     /// Where its client's connections are kept, if they must serve nobody else.
     pub(super) private: Option<Arc<IdlePool>>,
@@ -48,12 +51,27 @@ impl Request {
             private.get_or_init(IdlePool::private);
         }
         let body = (!body.is_end_stream()).then(|| SharedBody::new(body));
-        Self { target, is_secure, is_own: false, head, body, private: private.get().cloned() }
+        let private = private.get().cloned();
+        Self { target, is_secure, is_own: false, head, client_host: None, body, private }
     }
 
     /// A request of firsthop's own.
-    pub fn bodiless(target: Target, is_secure: bool, head: Parts) -> Self {
-        Self { target, is_secure, is_own: true, head, body: None, private: None }
+    pub fn bodiless(target: Target, is_secure: bool, mut head: Parts) -> Self {
+        head.headers.entry(USER_AGENT).or_insert(OWN_AGENT);
+        Self { target, is_secure, is_own: true, head, client_host: None, body: None, private: None }
+    }
+
+    /// The request as its client would have sent it with no proxy, if that is another.
+    pub fn without_proxy(&self) -> Option<Box<Self>> {
+        let host = self.client_host.clone()?;
+        let mut request = Box::new(self.clone());
+        request.head.headers.insert(HOST, host);
+        Some(request)
+    }
+
+    /// Only an HTTP proxy can fetch such a URI for its client.
+    pub fn is_ftp(&self) -> bool {
+        self.head.uri.scheme_str() == Some("ftp")
     }
 
     /// How many pieces of the body have been sent.
@@ -95,6 +113,7 @@ impl Request {
                 probe.headers_mut().append(&name, value.clone());
             }
         }
+        probe.headers_mut().entry(USER_AGENT).or_insert(OWN_AGENT);
         probe.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("only-if-cached"));
         probe
     }

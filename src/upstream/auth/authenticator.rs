@@ -17,7 +17,7 @@ use super::digest::Nonce;
 use super::limiter::{AcceptedAt, LoginLimiter, LoginPermit};
 use super::negotiate::Kerberos;
 use super::scheme::{Remembered, Scheme};
-use crate::config::{Auth, Credentials};
+use crate::config::{Auth, Credentials, Headers};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::target::Target;
 
@@ -39,6 +39,8 @@ pub struct Authenticator {
     /// The longest wait for a permit, and for a ticket.
     pub(super) timeout: Duration,
     pub(super) history: Arc<History>,
+    /// The configured fields, whose values are as secret as a password.
+    pub(super) headers: Headers,
     /// Whether there is reason to think that a challenge could be answered.
     has_credentials: bool,
 }
@@ -72,6 +74,7 @@ impl Authenticator {
     pub fn new(
         upstream: Target,
         credentials: Option<&Credentials>,
+        headers: Headers,
         accounts: &Accounts,
         timeout: Duration,
     ) -> Self {
@@ -96,6 +99,7 @@ impl Authenticator {
             kerberos,
             timeout,
             history: Arc::default(),
+            headers,
             has_credentials,
         };
         this.forget_scheme();

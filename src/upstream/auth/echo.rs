@@ -26,7 +26,11 @@ pub fn holds(text: &[u8], secret: &[u8]) -> bool {
 }
 
 /// Whether `text` holds `password` or a piece of one of `tokens`, even in percent-encoding.
-pub fn resembles(text: &[u8], password: &[u8], tokens: [&[u8]; 2]) -> bool {
+pub fn resembles<'a>(
+    text: &[u8],
+    password: &'a [u8],
+    tokens: impl IntoIterator<Item = &'a [u8]>,
+) -> bool {
     let decoded: Vec<u8> = percent_decode(text).collect();
     let pieces = tokens.into_iter().flat_map(|token| {
         token[..token.len().min(MAX_SEARCHED)].windows(token.len().clamp(1, PIECE))
@@ -56,6 +60,6 @@ mod tests {
             let tokens = [token(&basic), token(&digest)];
             assert_eq!(resembles(text.as_bytes(), b"s>cret!", tokens), is_echo, "{text}");
         }
-        assert!(!resembles(b"Forbidden", b"", [b"", b""]));
+        assert!(!resembles(b"Forbidden", b"", [&b""[..]]));
     }
 }

@@ -1,6 +1,5 @@
 //! CONNECT toward an HTTP proxy.
 
-use std::io::Write as _;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -44,8 +43,12 @@ pub async fn tunnel(
                 kept = Box::pin(meet(link, *challenge, stream, &mut handshake)).await?;
             }
             Ok(reply) => {
-                // No origin has a word in this answer: it is how tinyproxy rejects a password.
-                if reply.status == StatusCode::UNAUTHORIZED && handshake.is_decisive() {
+                // No origin has a word in this answer, so it is a challenge that names no scheme.
+                // tinyproxy rejects a password so.
+                if reply.status == StatusCode::UNAUTHORIZED {
+                    if !handshake.is_decisive() {
+                        return Err(handshake.unnamed_scheme());
+                    }
                     Box::pin(handshake.challenged(Offer::default())).await?;
                 }
                 let scheme = handshake.answered(reply.status);
@@ -67,16 +70,11 @@ pub async fn ask(
     fields: &[u8],
     authorization: Option<HeaderValue>,
 ) -> Result<Reply, Failure> {
-    let mut request = Vec::with_capacity(256 + fields.len());
-    _ = write!(request, "CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n");
-    request.extend(fields);
-    if let Some(authorization) = authorization {
-        request.extend(b"Proxy-Authorization: ");
-        request.extend(authorization.as_bytes());
-        // Without this, older proxies close in the middle of a handshake.
-        request.extend(b"\r\nProxy-Connection: Keep-Alive\r\n");
-    }
-    request.extend(b"\r\n");
+    let request = link.head(
+        format_args!("CONNECT {target} HTTP/1.1\r\nHost: {target}"),
+        fields,
+        authorization,
+    );
     link.in_time(pin!(link.exchange(stream, &request))).await
 }
 

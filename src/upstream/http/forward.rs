@@ -91,7 +91,10 @@ pub async fn send(
             Stage::Copying if is_substitute => request.bodiless_copy(),
             _ => request.for_proxy(),
         };
-        message.headers_mut().extend(authorization.map(|value| (PROXY_AUTHORIZATION, value)));
+        link.add_headers(message.headers_mut());
+        if let Some(authorization) = authorization {
+            message.headers_mut().insert(PROXY_AUTHORIZATION, authorization);
+        }
         if stage == Stage::Unchallenged {
             message.body_mut().go_ahead.get_or_insert_with(|| Box::pin(sleep(BODY_DELAY)));
             stage = Stage::Copying;

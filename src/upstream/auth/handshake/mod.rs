@@ -27,6 +27,9 @@ use crate::failure::Failure;
 use crate::target::Target;
 
 const MAX_NONCES: usize = 64;
+/// curl and Go send Basic unasked, so a proxy that never says what it wants goes unnoticed by them.
+const UNASKED: &str =
+    "if it wants Basic unasked, set auth = \"basic\" with a username and password";
 
 /// For each leg: [`next`](Self::next), send, and then [`challenged`](Self::challenged) on a 407 or
 /// [`answered`](Self::answered) on anything else.
@@ -158,6 +161,13 @@ impl<'a> Handshake<'a> {
         Ok(())
     }
 
+    /// The failure for a 401 in answer to a CONNECT that completed no login.
+    pub fn unnamed_scheme(&self) -> Failure {
+        self.auth
+            .failure("wants credentials (401), and names no scheme as a proxy should")
+            .and(UNASKED)
+    }
+
     /// The last leg was not sent whole, by no fault of the upstream's.
     pub fn abandon(mut self) {
         self.act(Action::Refund);
@@ -186,7 +196,9 @@ impl<'a> Handshake<'a> {
         let keys = self.auth.account.as_ref().and_then(|account| account.keys());
         let password = keys.as_ref().map_or("", |keys| keys.password.expose_secret());
         let fields = [keys.as_ref().map(|keys| &keys.basic), self.proof.as_ref()];
-        echo::resembles(text, password.as_bytes(), fields.map(|it| it.map_or(&[][..], echo::token)))
+        let configured = self.auth.headers.0.iter().map(|it| it.value.as_bytes());
+        let tokens = fields.into_iter().flatten().map(echo::token).chain(configured);
+        echo::resembles(text, password.as_bytes(), tokens)
     }
 
     /// Carries out the actions that cannot fail. The others are their caller's.
@@ -392,6 +404,11 @@ impl<'a> Handshake<'a> {
         match (&auth.account, auth.pinned, unserved) {
             _ if auth.kerberos.is_none() => failure.and("give them under [pac_credentials]"),
             (None, Auth::Negotiate, _) => failure,
+            (_, Auth::Auto, _)
+                if self.state.offer.as_ref().is_none_or(|it| it.schemes().is_empty()) =>
+            {
+                failure.and(UNASKED)
+            }
             (None, ..) => failure.and("set `username` and `password`, or a `keytab`"),
             (.., Some(scheme @ (Scheme::Digest | Scheme::Basic))) => {
                 failure.and(format_args!("{scheme} needs a password, and none is set"))
