@@ -256,7 +256,8 @@ fn conclude(machine: &Machine, draft: &Draft<'_>, has_changes: bool, waiting: &[
     let output = plan.output;
     plan.changes.iter().for_each(|(_, change)| output.say(diff::summary(change)));
     let start = if has_changes { "This" } else { "Nothing to change: this" };
-    output.say(format_args!("{start} node is behind firsthop at http://{address}."));
+    let end = if draft.has_leftovers { ", except for what the warnings name" } else { "" };
+    output.say(format_args!("{start} node is behind firsthop at http://{address}{end}."));
     let waiting: Vec<_> = waiting.iter().map(String::as_str).collect();
     if !waiting.is_empty() {
         let command = manager::command(machine.manager, "restart", &waiting);

@@ -14,6 +14,7 @@ use crate::node::facts::{Fact, Facts};
 use crate::node::files::Files;
 use crate::node::go_proxy::NoProxy;
 use crate::node::overruled::Overruled;
+use crate::node::rancher::DEFAULT_NETWORKS;
 use crate::route::{Action, Hosts, Pattern};
 use crate::target::Host;
 
@@ -57,6 +58,18 @@ impl<'a> DirectEntries<'a> {
 
     pub fn cluster(&self) -> Vec<String> {
         self.cluster.iter().filter_map(|pattern| self.entries(pattern)).flatten().collect()
+    }
+
+    /// The networks that a k3s or RKE2 will have by default, if no file names any yet. The private
+    /// ranges cover them, but with them a server's list is the same before and after it is installed.
+    pub fn future_networks(&self) -> Vec<String> {
+        let is_known = self.cluster.iter().any(|it| matches!(it.hosts, Hosts::Net(_)));
+        if is_known || !self.config.discovery.enabled {
+            return Vec::new();
+        }
+        let ranges = NoProxy::parse(&self.private_ranges().join(","));
+        let is_covered = |it: &&str| it.parse().is_ok_and(|net| ranges.covers_network(net));
+        DEFAULT_NETWORKS.into_iter().filter(is_covered).map(String::from).collect()
     }
 
     /// The private ranges, less all that `never_bypass` and `block` name, and less the servers that

@@ -38,6 +38,8 @@ pub struct Draft<'a> {
     /// The CAs that the node will trust, and whether those are others than now.
     pub roots: Roots,
     pub changes_cas: bool,
+    /// Whether a warning has named something that will not use firsthop.
+    pub has_leftovers: bool,
     /// The action by which the present network script takes back what is no longer chosen.
     pub network_cleanup: Option<&'static str>,
 }
@@ -85,6 +87,7 @@ pub async fn draw<'a>(
     let services = known_services::installed(machine.manager, files);
     let untouched = &mut machine.tree.files().hiding(SERVICE_VARIABLES);
     let before = known_services::installed(machine.manager, untouched);
+    before.iter().flat_map(warnings::misread).for_each(|warning| output.warn(warning));
     let present = &present_variables(&sources.environment, &before, files);
 
     // firsthop's own configuration.
@@ -158,9 +161,9 @@ pub async fn draw<'a>(
 
     files.take_problems().iter().for_each(|it| output.warn(format_args!("cannot use {it}")));
     plan.left_alone.iter().for_each(|path| output.warn(warnings::edited(path)));
-    warnings::leftovers(machine.manager, &before, &config, files)
-        .iter()
-        .for_each(|warning| output.warn(warning));
+    let leftovers = warnings::leftovers(machine.manager, &before, &config, files);
+    leftovers.iter().for_each(|warning| output.warn(warning));
+    let has_leftovers = !leftovers.is_empty() || !plan.left_alone.is_empty();
     let lost_table = earlier.transparent.is_some() && choices.transparent.is_none();
     let network_cleanup = (earlier.pods && !choices.pods).then_some("remove");
     let network_cleanup = network_cleanup.or(lost_table.then_some("unload"));
@@ -170,6 +173,7 @@ pub async fn draw<'a>(
         roots: cas.roots(files),
         changes_cas,
         services: in_use(services, machine),
+        has_leftovers,
         network_cleanup,
     })
 }

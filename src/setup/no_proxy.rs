@@ -58,7 +58,7 @@ impl<'a> NoProxyBuilder<'a> {
     }
 
     pub fn list(&self, installed: Option<&Installed>, extras: Extras) -> String {
-        let added = self.added(extras).0;
+        let added = self.added(extras, installed.is_some()).0;
         let added: Vec<_> = added.iter().map(String::as_str).collect();
         let mut users = match installed {
             Some(installed) => self.users_entries(installed),
@@ -73,8 +73,8 @@ impl<'a> NoProxyBuilder<'a> {
 
     /// Names what the fullest list cannot hold.
     pub fn warn(&self, reaches_pods: bool, output: Output<'_>) {
-        let (_, cut) =
-            self.added(Extras { private_ranges: true, bypass: reaches_pods, servers: vec![] });
+        let (_, cut) = self
+            .added(Extras { private_ranges: true, bypass: reaches_pods, servers: vec![] }, true);
         if !cut.is_empty() {
             output
                 .warn(format_args!("NO_PROXY of k3s and its like has no room for {}", listed(cut)));
@@ -93,12 +93,20 @@ impl<'a> NoProxyBuilder<'a> {
     fn added(
         &self,
         Extras { private_ranges, servers, bypass }: Extras,
+        is_installed: bool,
     ) -> (Vec<String>, Vec<String>) {
         let mut all: Vec<_> = built_in_list().split(',').map(String::from).collect();
         all.extend(self.direct.cluster());
+        if private_ranges && !is_installed {
+            all.extend(self.direct.future_networks());
+        }
         all.extend(servers.into_iter().flat_map(|host| self.direct.server(host)));
-        all.extend(private_ranges.then(|| self.direct.private_ranges()).unwrap_or_default());
-        all.extend(bypass.then(|| self.direct.bypass().0).unwrap_or_default());
+        if private_ranges {
+            all.extend(self.direct.private_ranges());
+        }
+        if bypass {
+            all.extend(self.direct.bypass().0);
+        }
         let mut seen = BTreeSet::new();
         all.retain(|entry| seen.insert(entry.clone()));
         within_limit(all)

@@ -8,12 +8,19 @@ use crate::config::Config;
 use crate::node::files::Files;
 use crate::node::go_proxy::NoProxy;
 use crate::node::overruled::Overruled;
-use crate::node::proxy_variables::{PREFIXES, ProxyVariables};
-use crate::node::service::{Manager, Service};
+use crate::node::proxy_variables::{self, PREFIXES, ProxyVariables};
+use crate::node::service::{Manager, Misread, Service};
 use crate::node::{docker, known_services, static_pod};
 
 pub fn edited(path: &Path) -> String {
     format!("{} has been edited since setup, so it is left alone", path.display())
+}
+
+/// Names the proxy variables that cannot be carried over as they were meant.
+pub fn misread(service: &Service) -> impl Iterator<Item = String> {
+    proxy_variables::misread(service).map(|(name, Misread { why, file })| {
+        format!("{name} in {}: systemd {why}; {}", file.display(), why.remedy())
+    })
 }
 
 /// Names what will go on bypassing firsthop. `services` are as they would be without setup's files.

@@ -14,7 +14,7 @@ pub fn files(node: &mut Inventory) -> Finding {
         Check::NodeFiles.warning(message, "mend the file: its own program has to read it too")
     } else if node.programs.is_empty() {
         Check::NodeFiles
-            .ok("found no service of k3s, RKE2, containerd, CRI-O, Docker or the kubelet")
+            .ok("found no service of a Kubernetes distribution, containerd, CRI-O or Docker")
     } else {
         let names = listed(node.programs.iter().map(|program| program.name()));
         Check::NodeFiles.ok(format_args!("read the settings of {names}"))

@@ -88,7 +88,7 @@ impl<'a> ClusterMembers<'a> {
     fn nodes(&self, program: &Program, variable: ProxyVariable<'_>) -> Option<Finding> {
         let (name, preferred, list) = (program.name(), program.dials?, program.no_proxy());
         let is_local = |host: &Host| matches!(host, Host::Ip(ip) if netlink::is_local(*ip));
-        let mut missed = Vec::new();
+        let (mut missed, mut has_tunnels) = (Vec::new(), false);
         for (node, addresses) in self.addresses_by_node() {
             // The kinds are in the order of k3s, which falls back from one to the next.
             let order =
@@ -98,15 +98,21 @@ impl<'a> ClusterMembers<'a> {
                 && !list.covers(host, Some(KUBELET_PORT))
                 && !addresses.iter().any(|(_, host)| is_local(host))
             {
+                // A Node without an address is no agent of k3s, and so has no reverse tunnel.
+                has_tunnels |= addresses.iter().any(|(kind, _)| *kind != NodeAddress::Name);
                 missed.push((node, entry(&host.clone().into())));
             }
         }
         missed.first()?;
         let shown: Vec<_> = missed.iter().map(|(node, it)| format!("{it} (Node {node})")).collect();
         let message = format!("NO_PROXY of {name} misses {}", shown.join(", "));
-        if program.kind != ProgramKind::Rancher {
+        if program.kind != ProgramKind::Rancher || !has_tunnels {
             return Some(Check::ServiceNoProxy.ok(format_args!("{message}, which firsthop dials")));
         }
+        let place = match advice::is_setups(&variable) {
+            true => String::new(),
+            false => format!(" in {}", variable.file.display()),
+        };
         let entries: Vec<_> = missed.into_iter().map(|(_, entry)| entry).collect();
         Some(Check::ServiceNoProxy.warning(
             format_args!(
@@ -114,14 +120,9 @@ impl<'a> ClusterMembers<'a> {
                  so `kubectl logs` fails for any that is behind NAT or a firewall"
             ),
             format_args!(
-                "on every server, add {} to the NO_PROXY that {name} has of its own{}, and run \
+                "on every server, add {} to the NO_PROXY that {name} has of its own{place}, and run \
                  `firsthop setup`, which also adds the private ranges",
                 entries.join(","),
-                if advice::is_setups(&variable) {
-                    String::new()
-                } else {
-                    format!(" in {}", variable.file.display())
-                }
             ),
         ))
     }

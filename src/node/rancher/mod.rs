@@ -26,6 +26,8 @@ use super::{flags, kubelet};
 use crate::route::Provenance;
 use crate::target::Host;
 
+/// The networks of pods and of Services, unless a server is given others.
+pub const DEFAULT_NETWORKS: [&str; 2] = ["10.42.0.0/16", "10.43.0.0/16"];
 pub const SERVER_ONLY: [&str; 3] = ["cluster-cidr", "service-cidr", "cluster-domain"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -276,8 +278,9 @@ impl Installation {
         let node_ip = self.settings.all("node-ip").flat_map(|it| facts::values(it.list)).next();
         let is_ipv6 = node_ip.is_some_and(|it| it.parse::<Ipv6Addr>().is_ok());
         let name = self.distribution.name();
+        let [pods, services] = DEFAULT_NETWORKS;
         for (is_primary, pods, services) in
-            [(!is_ipv6, "10.42.0.0/16", "10.43.0.0/16"), (is_ipv6, "fd00:42::/56", "fd00:43::/112")]
+            [(!is_ipv6, pods, services), (is_ipv6, "fd00:42::/56", "fd00:43::/112")]
         {
             if !is_primary && kubelet::dns_lies_in(facts, services) != Some(true) {
                 continue;

@@ -24,6 +24,17 @@ fn servers_get_one_list_that_no_node_changes() {
 }
 
 #[test]
+fn server_that_is_set_up_ahead_has_the_list_of_one_that_is_installed() {
+    let installed =
+        Node::new().with("etc/systemd/system/k3s.service", "[Service]\nExecStart=k3s server");
+    let [ahead, installed] = [Node::new(), installed].map(|node| {
+        node.run("--pods --bypass .corp.example").success();
+        node.list("k3s", "NO_PROXY").0
+    });
+    assert_eq!(ahead, installed);
+}
+
+#[test]
 fn private_ranges_go_to_the_api_server_less_the_rules_and_not_to_containerd() {
     let node = Node::k3s();
     node.run("--pods --never-bypass 10.200.0.0/16,fd12::1 --block 192.168.1.1,172.16.0.0/12:22");
@@ -199,12 +210,27 @@ fn runtimes_that_are_left_out_are_named() {
         node.put(&format!("etc/systemd/system/{name}.service"), format!("[Service]\n{more}"));
     }
 
-    let said = node.run("").stderr;
+    let said = node.run("");
+
+    assert_mentions(said.success(), &["except for what the warnings name"]);
+    assert!(!Node::k3s().run("").success().contains("except"));
+    let said = said.stderr;
 
     for name in ["podman", "snap.docker.dockerd", "snap.lxd.daemon"] {
         assert_mentions(&said, &[&format!("{name} is left out")]);
     }
     assert!(!said.contains("incus"), "{said}");
+}
+
+#[test]
+fn proxy_that_systemd_drops_is_named_and_not_carried_over() {
+    let unit = "[Service]\nEnvironment=\"HTTPS_PROXY=http://ann:pass%40word@127.0.0.1:9\"";
+    let node = Node::new().with("etc/systemd/system/docker.service", unit);
+
+    let said = node.setup(&["--no-probe"]);
+
+    said.assert_rejected(&["found no proxy", "HTTPS_PROXY", "docker.service", "%%"]);
+    assert!(!said.stderr.contains("pass%"), "{said:?}");
 }
 
 fn kubeconfig(host: &str) -> String {
