@@ -1,4 +1,4 @@
-//! `firsthop generate`: makes the manual pages and the completions.
+//! `firsthop generate`: makes the manual pages, the completions and the pods' policy.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -8,7 +8,8 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use crate::command::{Error, print};
+use super::pods::PodPolicy;
+use crate::command::{Error, Sources, print};
 
 /// Sections that only `firsthop(1)` has, each a list of terms and their meanings.
 const REFERENCE: [(&str, &[(&str, &str)]); 4] = [
@@ -46,7 +47,7 @@ const REFERENCE: [(&str, &[(&str, &str)]); 4] = [
     ),
 ];
 
-/// Make the manual pages, or a shell's completions
+/// Make the manual pages, a shell's completions, or an admission policy for pods
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  source <(firsthop generate completions bash)")]
 pub struct Generate {
@@ -69,10 +70,11 @@ enum Product {
         /// Whose syntax to use
         shell: Shell,
     },
+    PodPolicy(PodPolicy),
 }
 
 impl Generate {
-    pub(super) fn run(self, command: clap::Command) -> Result<ExitCode, Error> {
+    pub(super) fn run(self, command: clap::Command, sources: &Sources) -> Result<ExitCode, Error> {
         let mut command = command.disable_help_subcommand(true);
         match self.product {
             Product::Man { directory } => {
@@ -84,6 +86,7 @@ impl Generate {
                     })?;
                 Ok(ExitCode::SUCCESS)
             }
+            Product::PodPolicy(policy) => policy.run(sources),
             Product::Completions { shell } => {
                 // It would panic if it wrote to a closed pipe itself.
                 let mut script = Vec::new();

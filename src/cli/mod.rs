@@ -9,6 +9,7 @@ mod explain;
 mod generate;
 mod health;
 mod locate;
+mod pods;
 mod run;
 mod setup;
 mod status;
@@ -69,7 +70,7 @@ pub fn main() -> ExitCode {
         Command::Health(command) => command.run(&sources),
         Command::Doctor(command) => command.run(&sources),
         Command::Setup(command) => command.run(&sources),
-        Command::Generate(command) => command.run(Cli::command()),
+        Command::Generate(command) => command.run(Cli::command(), &sources),
         Command::Trust(command) => command.run(&sources),
     };
     telemetry::log::flush();

@@ -45,7 +45,9 @@ mod upstreams;
 mod warnings;
 
 pub use self::apply::run;
+pub use self::direct::DirectEntries;
 pub use self::firewall::interface_pattern;
+pub use self::no_proxy::within_limit;
 pub use self::output::{Message, Output, Summary};
 pub use self::request::{SetupRequest, UndoRequest};
 pub use self::trial::Trial;

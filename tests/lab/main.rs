@@ -12,6 +12,7 @@ mod inspection;
 mod kubeadm;
 mod pac;
 mod package;
+mod pods;
 mod service;
 mod setup;
 mod sidecar;

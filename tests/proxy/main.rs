@@ -17,6 +17,7 @@ mod lifecycle;
 mod limits;
 mod manual;
 mod pac;
+mod pods;
 mod routing;
 mod setup;
 mod status;

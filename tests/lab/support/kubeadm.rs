@@ -70,6 +70,12 @@ impl Kubeadm {
 
     /// Runs `kubeadm init` from a login shell on the server, and waits for the cluster's DNS.
     pub fn init(&self) {
+        self.init_with(&[]);
+    }
+
+    /// As [`Self::init`], with more flags for the API server.
+    pub fn init_with(&self, flags: &[(&str, &str)]) {
+        let flags = flags.iter().map(|(name, value)| json!({"name": name, "value": value}));
         let cluster = json!({
             "apiVersion": "kubeadm.k8s.io/v1beta4",
             "kind": "ClusterConfiguration",
@@ -78,6 +84,7 @@ impl Kubeadm {
             "dns": {"imageTag": "1.8.4"},
             "etcd": {"external": {"endpoints": ["http://127.0.0.1:2379"]}},
             "networking": {"podSubnet": POD_NETWORK, "serviceSubnet": SERVICE_NETWORK},
+            "apiServer": {"extraArgs": flags.collect::<Value>()},
             // A busy machine must not cost them their lease.
             "controllerManager": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
             "scheduler": {"extraArgs": [{"name": "leader-elect", "value": "false"}]},
@@ -112,7 +119,8 @@ impl Kubeadm {
 
         // The node has no name server to forward to, and CoreDNS would take that for a loop.
         let hosts = format!("hosts {{\n{CORP_IP} {PROXY_NAME}\nfallthrough\n}}");
-        let corefile = format!(".:53 {{\nhealth\nready\n{hosts}\nkubernetes cluster.local\n}}\n");
+        let corefile =
+            format!(".:53 {{\nhealth\nready\n{hosts}\nkubernetes cluster.local in-addr.arpa\n}}\n");
         let patch = json!({"data": {"Corefile": corefile}});
         self.kubectl(&format!("-n kube-system patch configmap coredns --patch '{patch}'"));
         self.kubectl("-n kube-system scale deployment coredns --replicas 1");
