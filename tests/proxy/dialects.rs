@@ -43,7 +43,8 @@ fn a_demand_that_names_no_scheme_is_met_by_auth_basic_and_the_error_says_so() {
 
         let unpinned = entry(&parent, login);
         let refusal = unpinned.start().connect(OUTSIDE);
-        refusal.assert_failure(502, &[r#"auth = "basic""#, &status[..3]]);
+        refusal.assert_failure(502, &[&status[..3]]);
+        assert!(refusal.line.contains(r#"auth = "basic""#), "{}", refusal.line);
         for command in ["doctor", "setup"] {
             let said = said(&unpinned, command);
             assert!(said.contains(r#"auth = "basic""#) && !said.contains("no login"), "{said}");
