@@ -4,6 +4,7 @@
 
 mod auth;
 mod cluster;
+mod dialects;
 mod discovery;
 mod dns;
 mod doctor;
