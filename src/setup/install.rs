@@ -54,6 +54,10 @@ pub fn plan(manager: Manager, extras: &Extras<'_>, plan: &mut Plan<'_>) -> io::R
             plan.want(Stage::Firsthop, path, Content::Own(file))?;
         }
     }
+    if !extras.has_script {
+        // OpenRC would run it at the next start or reload.
+        plan.give_up(Stage::Firsthop, Path::new(SCRIPT))?;
+    }
     let definition = packaged.unwrap_or_else(|| directory.join(definitions[0].0));
     let link = match manager {
         Manager::Systemd => {
@@ -121,14 +125,18 @@ fn drop_ins(extras: &Extras<'_>, plan: &mut Plan<'_>) -> io::Result<()> {
              [Unit]\n# It flushes every table as it starts.\nAfter=nftables.service\n"
         );
     }
-    if !service.is_empty() || plan.has_written(SERVICE_DROP_IN) {
+    if service.is_empty() {
+        plan.give_up(Stage::Firsthop, Path::new(SERVICE_DROP_IN))?;
+    } else {
         let text = Content::text(&format!("[Service]\n{service}"));
         plan.want(Stage::Firsthop, SERVICE_DROP_IN, text)?;
     }
 
     let all = extras.listeners.iter().map(|listen| listen.address);
     let fixed: Vec<_> = all.filter(|address| address.port() != 0).collect();
-    if fixed != [DEFAULT_LISTEN] || plan.has_written(SOCKET_DROP_IN) {
+    if fixed == [DEFAULT_LISTEN] {
+        plan.give_up(Stage::Firsthop, Path::new(SOCKET_DROP_IN))?;
+    } else {
         let streams: String = fixed.iter().map(|it| format!("ListenStream={it}\n")).collect();
         // As the daemon has it: `[::]` takes IPv4 too, unless IPv4 has a listener of its own.
         let has_twins = fixed.iter().any(|six| {

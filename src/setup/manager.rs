@@ -1,9 +1,10 @@
 //! Asks the running service manager about services, and has it start and stop them.
 
-use std::io;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
+use std::{fs, io};
 
+use crate::config::CREDENTIAL_STORE;
 use crate::node::service::Manager;
 use crate::node::tool::run;
 
@@ -61,7 +62,11 @@ impl RunningManager {
         self.tell("reload", "firsthop")?;
         match (self.instance(DISCOVERY), self.0) {
             (None, _) => Ok(()),
-            (Some(_), Manager::Systemd) => self.tell("restart", DISCOVERY),
+            (Some(_), Manager::Systemd) if discovery_has_old_password() => {
+                self.tell("restart", DISCOVERY)
+            }
+            // Its unit follows firsthop's reloads.
+            (Some(_), Manager::Systemd) => Ok(()),
             (Some(_), Manager::OpenRc) => self.tell("reload", DISCOVERY),
         }
     }
@@ -80,6 +85,15 @@ impl RunningManager {
                 .try_for_each(|name| self.tell("stop", name)),
         }
     }
+}
+
+fn discovery_has_old_password() -> bool {
+    let loaded = format!("/run/credentials/{DISCOVERY}.service");
+    ["firsthop.password", "firsthop.next-password"].iter().any(|name| {
+        let [theirs, ours] =
+            [&*loaded, CREDENTIAL_STORE].map(|it| fs::read(Path::new(it).join(name)).ok());
+        theirs != ours
+    })
 }
 
 /// The command with which a person does `verb` to these services.

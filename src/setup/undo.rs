@@ -12,7 +12,7 @@ use super::request::UndoRequest;
 use super::tree::{Change, Tree, failed};
 use super::{corporate_ca, diff, firewall, settings, warnings};
 use crate::command::{Error, Sources};
-use crate::config::CREDENTIAL_STORE;
+use crate::config::{CREDENTIAL_COPIES, CREDENTIAL_STORE};
 use crate::node::known_services;
 use crate::node::paths::{PROFILE, SERVICE_VARIABLES};
 use crate::node::service::Manager;
@@ -121,7 +121,11 @@ pub fn undo(
         Some(RunningManager(manager)) => {
             let end = match (record.was_running, manager) {
                 (true, _) => manager::command(manager, "restart", &["firsthop"]),
-                (false, Manager::Systemd) => "systemctl stop firsthop.socket firsthop".into(),
+                // The unit, which would remove its copies of the passwords, may be gone.
+                (false, Manager::Systemd) => format!(
+                    "systemctl stop firsthop.socket firsthop; rm -rf {}",
+                    CREDENTIAL_COPIES[0]
+                ),
                 // `rc-service` would need the init script, which may be gone.
                 (false, Manager::OpenRc) => "supervise-daemon firsthop --stop".into(),
             };
