@@ -99,10 +99,18 @@ fn upgrade_and_remove(format: Format) {
     };
     assert!(variables().iter().all(|it| it.contains("HTTPS_PROXY=http://127.0.0.1:3128")));
 
-    machine.sh(match format {
+    let remove = match format {
         Format::Deb => "dpkg --remove firsthop",
         Format::Rpm => "rpm --dbpath /var/lib/rpm --erase firsthop",
-    });
+    };
+    let manifest = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+    let pod = "spec: {containers: [{env: [{name: HTTPS_PROXY, value: 'http://127.0.0.1:3128'}]}]}";
+    machine.systemd.write(manifest, 0o600, pod);
+    let said = machine.systemd.program("sh").args(["-c", remove]).run().failure();
+    assert!(said.contains(manifest) && said.contains("still point at it"), "{said}");
+    assert_eq!(lab.curl("http://127.0.0.1:3128", HTTPS_ORIGIN).run().stdout(), GREETING);
+
+    machine.sh(&format!("rm {manifest}; {remove}"));
 
     assert!(variables().iter().all(|it| !it.contains("3128")), "{:?}", variables());
     assert!(!lab.node.listens_on(3128));

@@ -1,13 +1,15 @@
 //! `firsthop setup` on a machine of its own, with a real service manager.
 
+pub mod later_runs;
+
 /// These boot systemd, which needs root.
 pub mod service {
     use std::fs;
 
     use crate::support::*;
 
-    const URL: &str = "http://127.0.0.1:3128";
-    const K3S_ENV: &str = "/etc/systemd/system/k3s.service.env";
+    pub const URL: &str = "http://127.0.0.1:3128";
+    pub const K3S_ENV: &str = "/etc/systemd/system/k3s.service.env";
     /// Leaves its variables where a test can take them up.
     const K3S: &str = "#!/bin/sh\nexport -p >/run/k3s.new && mv /run/k3s.new /run/k3s.env\n\
         exec sleep 3600\n";
@@ -131,16 +133,8 @@ pub mod service {
         lab.node.ip(&format!("route add default via {CORP_IP}"));
         lab.node.add_name(ORIGIN_NAME, ORIGIN_IP);
         let old = squid.url().replace("://", "://ann:secret@");
-        let machine = Systemd::boot(&lab.node);
-        assert!(machine.path("/sbin/openrc-run").exists(), "tests/run installs OpenRC");
-        sh(&machine, "rm -rf /run/systemd/system /etc/init.d /etc/runlevels");
-        sh(&machine, "mkdir -p /run/openrc /etc/runlevels/default; : >/run/openrc/softlevel");
-        machine.write("/etc/rc.conf", 0o644, "rc_cgroup_mode=none\n");
-        machine.write("/usr/local/bin/k3s", 0o755, K3S);
-        machine.write("/etc/init.d/k3s", 0o755, K3S_SCRIPT);
         let variables = format!("HTTPS_PROXY='{old}'\nNO_PROXY='*.a.example,$b'\n");
-        machine.write("/etc/rancher/k3s/k3s.env", 0o600, variables);
-        sh(&machine, "touch /etc/passwd /etc/group; rc-update add k3s default; openrc default");
+        let machine = with_openrc(&lab, &variables);
         as_k3s(&machine, "rm /run/k3s.env");
         let before = files(&machine);
         let assert_works = || {
@@ -183,7 +177,7 @@ pub mod service {
     }
 
     /// A machine on which a stand-in for k3s runs with these variables from its installer.
-    fn with_k3s(lab: &Lab, variables: &str) -> Systemd {
+    pub fn with_k3s(lab: &Lab, variables: &str) -> Systemd {
         let machine = Systemd::boot(&lab.node);
         machine.write("/usr/local/bin/k3s", 0o755, K3S);
         machine.write("/etc/systemd/system/k3s.service", 0o644, K3S_UNIT);
@@ -193,8 +187,22 @@ pub mod service {
         machine
     }
 
+    /// The same under OpenRC.
+    pub fn with_openrc(lab: &Lab, variables: &str) -> Systemd {
+        let machine = Systemd::boot(&lab.node);
+        assert!(machine.path("/sbin/openrc-run").exists(), "tests/run installs OpenRC");
+        sh(&machine, "rm -rf /run/systemd/system /etc/init.d /etc/runlevels");
+        sh(&machine, "mkdir -p /run/openrc /etc/runlevels/default; : >/run/openrc/softlevel");
+        machine.write("/etc/rc.conf", 0o644, "rc_cgroup_mode=none\n");
+        machine.write("/usr/local/bin/k3s", 0o755, K3S);
+        machine.write("/etc/init.d/k3s", 0o755, K3S_SCRIPT);
+        machine.write("/etc/rancher/k3s/k3s.env", 0o600, variables);
+        sh(&machine, "touch /etc/passwd /etc/group; rc-update add k3s default; openrc default");
+        machine
+    }
+
     /// Runs a script with the variables that k3s was last started with.
-    fn as_k3s(machine: &Systemd, script: &str) -> String {
+    pub fn as_k3s(machine: &Systemd, script: &str) -> String {
         wait_until("k3s to start", || fs::exists(machine.path("/run/k3s.env")).unwrap());
         sh(machine, &format!(". /run/k3s.env; {script}"))
     }

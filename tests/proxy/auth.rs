@@ -3,6 +3,7 @@
 mod bodies;
 mod corp;
 mod lockout;
+mod next_password;
 mod reload;
 mod reports;
 

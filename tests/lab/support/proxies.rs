@@ -56,6 +56,11 @@ impl SquidBuilder {
         let openssl = self.host.program("openssl").args(["passwd", "-6", password]);
         let accounts = self.host.fresh_path("accounts");
         self.host.write(&accounts, format!("{user}:{}", openssl.run().stdout()));
+        self.accounts(&accounts)
+    }
+
+    /// Admits only the accounts in this `htpasswd` file, by Basic.
+    pub fn accounts(self, accounts: &str) -> Self {
         self.config(&format!(
             "auth_param basic program /usr/lib/squid/basic_ncsa_auth {accounts}
              acl account proxy_auth REQUIRED
