@@ -2,6 +2,7 @@
 
 mod cni;
 mod first_start;
+mod outage;
 mod services;
 
 use std::fs;

@@ -27,6 +27,7 @@ mod service {
 
         a_webhook_behind_a_service_answers(&lab, &cluster);
         start_web_service(&cluster);
+        a_service_name_works_from_each_node(&lab, "http://127.0.0.1:3128");
         the_sidecar_serves_its_job(&cluster, &upstream);
         the_daemon_set_serves_each_node(&lab, &cluster, &upstream);
 
@@ -92,18 +93,33 @@ mod service {
         cluster.kubectl("wait pod web --for condition=Ready --timeout 200s");
     }
 
+    fn a_service_name_works_from_each_node(lab: &Lab, proxy: &str) {
+        for host in [&lab.node, &lab.worker] {
+            for name in ["web.default.svc.cluster.local", "web.default.svc", "web.default"] {
+                let curl = host.program("curl").args(["-sS", "--fail", "--proxy", proxy]);
+                // kube-proxy and CoreDNS may have yet to hear of the Service.
+                let curl = curl.args(["--retry", "6", "--retry-all-errors"]);
+                assert_eq!(curl.arg(format!("http://{name}/")).run().stdout(), "web\n");
+            }
+        }
+    }
+
     fn the_sidecar_serves_its_job(cluster: &Kubeadm, upstream: &str) {
         cluster
             .kubectl(&format!("create secret generic firsthop --from-literal upstream={upstream}"));
+        let web = cluster.kubectl("get service web --output jsonpath={.spec.clusterIP}");
         let urls = format!(
-            r#"--retry, "60", --retry-all-errors, "{HTTP_ORIGIN}", "http://web.default.svc/""#
+            r#"--retry, "60", --retry-all-errors, "{HTTP_ORIGIN}", "http://web.default/", "http://{web}/""#
         );
         let job = shipped("sidecar.yaml").replace("curlimages/curl", &image("curl:1"));
 
         cluster.apply(job.replace(r#""https://example.com/""#, &format!("--silent, {urls}")));
 
         cluster.kubectl("wait job fetch --for condition=Complete --timeout 200s");
-        assert_eq!(cluster.kubectl("logs job/fetch --container fetch"), format!("{GREETING}web\n"));
+        assert_eq!(
+            cluster.kubectl("logs job/fetch --container fetch"),
+            format!("{GREETING}web\nweb\n")
+        );
     }
 
     fn the_daemon_set_serves_each_node(lab: &Lab, cluster: &Kubeadm, upstream: &str) {
@@ -121,6 +137,7 @@ mod service {
             let pages = curl.args([HTTP_ORIGIN, &format!("http://{web}/")]).run().stdout();
             assert_eq!(pages, format!("{GREETING}web\n"));
         }
+        a_service_name_works_from_each_node(lab, "http://127.0.0.1:4128");
     }
 
     /// A manifest as it is shipped, but for where its image comes from.
