@@ -81,6 +81,15 @@ pub fn bundle(files: &mut Files) -> Option<&'static str> {
     Some(store.or_else(|| TrustStore::ALL.iter().find(|it| files.exists(it.bundle)))?.bundle)
 }
 
+/// The text of all that a Go program trusts when no variable says otherwise: the bundle, and the
+/// files of one directory. It is empty on a node with no bundle.
+pub fn of_services(files: &mut Files) -> Vec<String> {
+    let Some(bundle) = bundle(files).and_then(|path| files.text(path)) else { return Vec::new() };
+    let names = files.list("/etc/ssl/certs");
+    let others = names.iter().filter_map(|name| files.text(format!("/etc/ssl/certs/{name}")));
+    others.chain([bundle]).collect()
+}
+
 /// The text of each CA that an administrator has added.
 pub fn added_authorities(files: &mut Files) -> Vec<String> {
     anchors(files, "")
@@ -106,12 +115,16 @@ pub fn variables_for(bundle: &str) -> [(&'static str, &str); CA_VARIABLES.len()]
     CA_VARIABLES.map(|name| (name, bundle))
 }
 
-fn anchors(files: &mut Files, prefix: &str) -> Vec<String> {
+/// The files of the CAs that an administrator has added, whose names begin with `prefix`.
+pub fn anchor_files(files: &mut Files, prefix: &str) -> Vec<String> {
     let mut found = Vec::new();
     for TrustStore { anchors, .. } in TrustStore::ALL {
-        for name in files.list(anchors).iter().filter(|name| name.starts_with(prefix)) {
-            found.extend(files.text(format!("{anchors}/{name}")));
-        }
+        let names = files.list(anchors).into_iter().filter(|name| name.starts_with(prefix));
+        found.extend(names.map(|name| format!("{anchors}/{name}")));
     }
     found
+}
+
+fn anchors(files: &mut Files, prefix: &str) -> Vec<String> {
+    anchor_files(files, prefix).iter().filter_map(|path| files.text(path)).collect()
 }

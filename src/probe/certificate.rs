@@ -39,6 +39,8 @@ pub struct Roots {
     pub trusted: RootCertStore,
     /// Those that an administrator has added, which no public server has.
     added: RootCertStore,
+    /// Those of the node's services, which do not have this process's `SSL_CERT_FILE`.
+    of_services: Option<RootCertStore>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -166,26 +168,44 @@ impl fmt::Display for Chain {
 }
 
 impl Roots {
-    /// This process's roots, and the bundle among `files`, which may be another system's.
+    /// This process's roots, and those among `files`, which may be another system's.
     pub fn of(files: &mut Files) -> Self {
-        let (mut trusted, mut added) = (system_roots(None), RootCertStore::empty());
-        let bundle = trust_store::bundle(files).and_then(|path| files.text(path));
-        trusted.extend(bundle.iter().flat_map(|pem| roots_in(pem).roots));
-        added
-            .extend(trust_store::added_authorities(files).iter().flat_map(|it| roots_in(it).roots));
-        Self { trusted, added }
+        let roots = |pems: Vec<String>| pems.iter().flat_map(|pem| roots_in(pem).roots).collect();
+        let added = roots(trust_store::added_authorities(files));
+        let of_services: RootCertStore = roots(trust_store::of_services(files));
+        let mut trusted = system_roots(None);
+        trusted.extend(of_services.roots.iter().cloned());
+        Self { trusted, added, of_services: Some(of_services).filter(|it| !it.is_empty()) }
+    }
+
+    /// Without those that only this process has.
+    pub fn for_services(self) -> Self {
+        Self { trusted: self.of_services.clone().unwrap_or(self.trusted), ..self }
     }
 
     /// As they would be if an administrator had added the CAs in `pem`.
     pub fn with(mut self, pem: &str) -> Self {
-        self.trusted.extend(roots_in(pem).roots);
-        self.added.extend(roots_in(pem).roots);
+        for roots in [&mut self.trusted, &mut self.added].into_iter().chain(&mut self.of_services) {
+            roots.extend(roots_in(pem).roots);
+        }
         self
+    }
+
+    /// A sentence, if this process trusts `chain` and the node's runtimes would not.
+    pub fn disagreement(&self, chain: &Chain) -> Option<String> {
+        (!chain.leads_to(self.of_services.as_ref()?) && chain.leads_to(&self.trusted)).then(|| {
+            let authority = chain.authority_in_full();
+            format!(
+                "the CA {authority} is not in the node's trust store, so though this shell trusts \
+                 it, containerd and Docker would not"
+            )
+        })
     }
 
     /// Whether `chain` is not from a public CA. A server's own private CA looks the same.
     pub fn may_be_proxys(&self, chain: &Chain) -> bool {
-        chain.leads_to(&self.added) || !chain.leads_to(&self.trusted)
+        let public = self.of_services.as_ref().unwrap_or(&self.trusted);
+        chain.leads_to(&self.added) || !chain.leads_to(public)
     }
 }
 

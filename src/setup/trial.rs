@@ -83,7 +83,9 @@ impl Trial {
     fn judge(&self, attempt: &Attempt, roots: &Roots) -> Result<Doubts, Error> {
         let (target, host) = (&self.destination.target, &self.destination.target.host);
         let certificate = attempt.chain.as_ref().and_then(|(chain, _)| {
-            let flaw = chain.flaw(host, Some(&roots.trusted))?;
+            let Some(flaw) = chain.flaw(host, Some(&roots.trusted)) else {
+                return Some(format!("{}; {TRUST_IT}", roots.disagreement(chain)?));
+            };
             let fix = match flaw {
                 Flaw::Untrusted => format!("If the proxy re-signs TLS with that CA, {TRUST_IT}"),
                 _ => "Check this host's clock, and that name".into(),

@@ -81,7 +81,7 @@ fn node_that_squid_breaks_is_diagnosed_and_is_healthy_behind_firsthop() {
 
     let config = format!("admin = \"127.0.0.1:9900\"\n[[upstream]]\nurl = \"{proxy}\"\n");
     write(&lab, "etc/firsthop/config.toml", config);
-    install_k3s(&lab, "server", "HTTPS_PROXY=http://127.0.0.1:3128\nNO_PROXY=10.0.0.0/8\n");
+    install_k3s(&lab, "server", "HTTPS_PROXY=http://127.0.0.1:3128\nNO_PROXY=10.0.0.0/8,worker\n");
     report(doctor(&lab, &[])).has("error", "daemon.running", &["k3s"]);
 
     let _firsthop = lab.firsthop(["--root", &lab.node.path("root")]);

@@ -168,6 +168,10 @@ mod service {
             let words = ["CN=corp CA", &fingerprint, "setup --corporate-ca"];
             assert!(words.iter().all(|word| said.contains(word)), "{said}");
         }
+        // The shell's own roots are not containerd's.
+        let doctor = format!("SSL_CERT_FILE=/tmp/corp.pem firsthop doctor {REGISTRY}");
+        assert!(sh(&machine, &doctor).contains("not in the node's trust store"));
+        sh(&machine, &format!("if {doctor} --image {image}; then false; fi"));
         let refused = pull(&machine, &image);
         assert!(refused.contains("unknown authority"), "{refused}");
 
@@ -179,6 +183,9 @@ mod service {
         let pulled = pull(&machine, &image);
         assert!(pulled.contains("grpc-status: 0"), "{pulled}");
         assert!(firsthop(&format!("doctor --image {image}")).stdout().contains("works"));
+        let said =
+            sh(&machine, "touch /usr/local/share/ca-certificates/firsthop-*; firsthop doctor");
+        assert!(said.contains("containerd was started before the CA"), "{said}");
         let site = format!("https://{ORIGIN_NAME}:8443");
         for (command, sign) in [
             (format!("curl -sSf {site}"), GREETING),

@@ -74,6 +74,8 @@ enum Step {
 enum Stop {
     Host(Target),
     Login,
+    /// Another request could lock the account at the upstream.
+    Barred,
     Other(String),
 }
 
@@ -120,6 +122,7 @@ pub async fn examine(pull: &Pull, context: &CheckContext<'_>, section: &Section)
         }
         _ if !untrusted.is_empty() => Check::ImagePull
             .error(format_args!("{pull} fails at the certificate of {}", listed(untrusted)), fix),
+        Err(Stop::Barred) => Check::ImagePull.warning(format_args!("{pull} was not tried"), fix),
         Err(Stop::Login) => Check::ImagePull.warning(
             format_args!(
                 "{pull} was not walked to its end: the image is private or does not exist"
@@ -216,7 +219,7 @@ impl Source<'_> {
         let explanation = context.gateway.explain(&destination).await;
         if let Some(barred) = context.barring(Check::ImageHost, &explanation) {
             section.add(barred);
-            return Err(Stop::Host(target.clone()));
+            return Err(Stop::Barred);
         }
         let attempt = Attempt::make(&destination, &get, context.gateway).await;
         let subject = format!("{} from {target}, {}", step.name(), attempt.way());
@@ -235,7 +238,7 @@ impl Source<'_> {
 
         // The runtime would stop at a bad certificate. At the last endpoint the walk goes on, so
         // that one run shows all that is wrong.
-        let roots = context.roots.clone().with(&self.endpoint.authorities);
+        let roots = context.roots.clone().for_services().with(&self.endpoint.authorities);
         let chain = attempt.chain.as_ref().filter(|_| !self.endpoint.skips_verification);
         let flaw =
             chain.and_then(|(it, _)| Some((it, it.flaw(&target.host, Some(&roots.trusted))?)));

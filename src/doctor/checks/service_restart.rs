@@ -1,4 +1,5 @@
-//! `service.restart`: whether a running service has the proxy variables that its files give it.
+//! `service.restart`: whether a running service has the proxy variables that its files give it,
+//! and the CAs that the node has now.
 
 use std::path::Path;
 
@@ -6,10 +7,10 @@ use crate::config::Config;
 use crate::doctor::finding::{Check, Finding};
 use crate::doctor::own_listeners::OwnListeners;
 use crate::node::files::Files;
-use crate::node::known_services;
 use crate::node::proxy_variables::{PREFIXES, ProxyVariables};
 use crate::node::running::{self, RunningService};
 use crate::node::service::{Manager, Service};
+use crate::node::{known_services, kubelet, trust_store};
 
 pub fn examine(config: &Config, firsthop: &OwnListeners) -> Vec<Finding> {
     // Under `--root` the files are not those of this host's processes.
@@ -26,10 +27,17 @@ pub fn examine(config: &Config, firsthop: &OwnListeners) -> Vec<Finding> {
         }
         for service in services {
             let name = &service.name;
-            let running = running::service(manager, name);
-            let Some(why) = running.and_then(|it| difference(&service, it, firsthop)) else {
-                continue;
-            };
+            let Some(running) = running::service(manager, name) else { continue };
+            // A runtime reads its roots once. The kubelet pulls nothing itself.
+            let mut anchors = trust_store::anchor_files(files, "").into_iter();
+            let added = anchors.find(|file| is_newer(Path::new(file), &running));
+            findings.extend(added.filter(|_| name != kubelet::SERVICE).map(|file| {
+                Check::ServiceRestart.warning(
+                    format_args!("{name} was started before the CA in {file} was trusted"),
+                    format_args!("restart {name}"),
+                )
+            }));
+            let Some(why) = difference(&service, running, firsthop) else { continue };
             findings.push(Check::ServiceRestart.warning(
                 format_args!("{name} still runs with its old variables: {why}"),
                 format_args!("restart {name}"),
@@ -37,6 +45,10 @@ pub fn examine(config: &Config, firsthop: &OwnListeners) -> Vec<Finding> {
         }
     }
     findings
+}
+
+fn is_newer(file: &Path, running: &RunningService) -> bool {
+    file.metadata().and_then(|it| it.modified()).is_ok_and(|at| at > running.started)
 }
 
 /// It names a variable but never its value, which may hold a password.
@@ -49,8 +61,7 @@ fn difference(
         let wanted = ProxyVariables::of_service(service, prefix);
         let mut each = wanted.proxies().chain(wanted.lists());
         let Some(environment) = &running.variables else {
-            let modified = |file: &Path| file.metadata().and_then(|it| it.modified());
-            let newer = each.find(|it| modified(it.file).is_ok_and(|at| at > running.started))?;
+            let newer = each.find(|it| is_newer(it.file, &running))?;
             return Some(format!("{} has changed since it started", newer.file.display()));
         };
         let unprefixed = environment.iter().filter_map(|(name, variable)| {

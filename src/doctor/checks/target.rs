@@ -111,13 +111,15 @@ fn steps(
         let resigned = upstream.and_then(|it| resigned(destination, context, it, chain, own));
         resigned.unwrap_or_else(|| certificate(destination, context, chain, *took))
     });
+    let disagreement = attempt.chain.as_ref().and_then(|(it, _)| context.roots.disagreement(it));
+    let disagreement = disagreement.map(|it| Check::TargetCertificate.warning(it, TRUST_IT));
     let failure = attempt.failure.as_ref().map(|failure| {
         let check =
             if attempt.chain.is_some() { Check::TargetAnswer } else { Check::TargetConnection };
         let fix = remedy(destination, explanation, attempt, failure, context);
         check.error(format_args!("{destination}, {way}: {failure}"), fix)
     });
-    [connection, tls, answer(destination, attempt, context), failure]
+    [connection, tls, disagreement, answer(destination, attempt, context), failure]
         .into_iter()
         .flatten()
         .collect()
