@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::convert::Infallible;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use secrecy::ExposeSecret as _;
@@ -80,18 +80,21 @@ impl Reader<'_> {
 
     /// A command that runs outside the unit has to look for the unit's credential.
     fn credential(&self, name: &str) -> PathBuf {
-        // systemd loads credentials only at a start, so the unit makes new copies for a reload.
-        let runtime = self.environment.get("RUNTIME_DIRECTORY");
-        let reloaded = runtime.map(|it| Path::new(&format!("{it}-credentials")).join(name));
-        if let Some(copy) = reloaded.filter(|copy| copy.exists()) {
-            return copy;
-        }
         if let Some(directory) = self.environment.get("CREDENTIALS_DIRECTORY") {
-            return Path::new(directory).join(name);
+            let loaded = Path::new(directory).join(name);
+            return self.newer_copy(name, &loaded).unwrap_or(loaded);
         }
         let [stored, loaded] =
             [CREDENTIAL_STORE, UNIT_CREDENTIALS].map(|it| under(&self.root, it).join(name));
         if loaded.exists() && !stored.exists() { loaded } else { stored }
+    }
+
+    /// systemd loads credentials only at a start, so the unit makes new copies for a reload. An
+    /// account is known by its password's path, which therefore stays while the password does.
+    fn newer_copy(&self, name: &str, loaded: &Path) -> Option<PathBuf> {
+        let runtime = self.environment.get("RUNTIME_DIRECTORY")?;
+        let copy = Path::new(&format!("{runtime}-credentials")).join(name);
+        (Some(fs::read(&copy).ok()?) != fs::read(loaded).ok()).then_some(copy)
     }
 
     pub fn identity(

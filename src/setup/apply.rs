@@ -93,7 +93,7 @@ pub async fn run(
             *summary = Summary { changed, restart_needed: waiting(machine, &draft) };
             conclude(machine, &draft, has_changes, &summary.restart_needed);
         }
-        Err(_) => match progress.roll_back(&draft.plan.record) {
+        Err(_) => match progress.roll_back(&draft.plan.record).await {
             Ok(()) => output.say("Setup failed, and the node is as it was."),
             Err(why) => {
                 summary.changed = true;
@@ -194,7 +194,7 @@ impl Progress<'_> {
         firewall::run_script("check")
     }
 
-    fn roll_back(self, record: &SetupRecord) -> io::Result<()> {
+    async fn roll_back(self, record: &SetupRecord) -> Result<(), Error> {
         let warn = |why| self.output.warn(why);
         let restore_files = || {
             self.files.roll_back()?;
@@ -203,7 +203,7 @@ impl Progress<'_> {
             }
             io::Result::Ok(())
         };
-        let Some(running) = self.machine.running else { return restore_files() };
+        let Some(running) = self.machine.running else { return Ok(restore_files()?) };
         match self.update {
             None => {}
             Some(Update::Reload) => firewall::run_script("unload").unwrap_or_else(warn),
@@ -216,7 +216,9 @@ impl Progress<'_> {
         running.reread()?;
         match self.update.filter(|_| self.was_running) {
             None => {}
-            Some(Update::Reload) => running.reload_firsthop()?,
+            Some(Update::Reload) => {
+                _ = reload(running, &self.machine.stored_config(Needs::Settings)?).await?
+            }
             Some(_) => running.tell("start", "firsthop")?,
         }
         self.restarted.iter().for_each(|name| running.tell("restart", name).unwrap_or_else(warn));

@@ -54,3 +54,22 @@ fn two_wrong_passwords_are_tried_once_each() {
 
     assert_eq!(corp.state().failed_logins, 2);
 }
+
+#[test]
+fn units_copies_for_a_reload_count_only_where_they_differ() {
+    let corp = Corp::offering(&["Basic"]);
+    corp.state().password = "next";
+    let keys = "username = 'ann'\npassword_credential = 'pw'\nnext_password = 'next'";
+    let unit = configured(&entry(&corp, keys)).file("loaded/pw", "old");
+    let proxy = unit.env("CREDENTIALS_DIRECTORY", "loaded").env("RUNTIME_DIRECTORY", "run").start();
+    assert_serves(&proxy);
+
+    for (copy, accepted) in [("old", "next"), ("third", "third")] {
+        corp.state().password = accepted;
+        proxy.write("run-credentials/pw", copy);
+        proxy.reload();
+        assert_serves(&proxy);
+    }
+
+    assert_eq!(corp.state().failed_logins, 1);
+}
