@@ -1,6 +1,6 @@
 //! The fixes for a program's proxy variables, which depend on the file that sets them.
 
-use crate::node::program::Program;
+use crate::node::program::{Program, ProgramKind};
 use crate::node::proxy_variables::ProxyVariable;
 use crate::node::{docker, paths, static_pod};
 
@@ -32,10 +32,16 @@ pub fn exempt(program: &Program, proxy: ProxyVariable<'_>, entries: &str) -> Str
 pub fn narrow_list(program: &Program) -> String {
     match program.lists().next().filter(|list| !is_setups(list)) {
         Some(list) => format!("remove or narrow that entry in {}", list.file.display()),
-        None => format!(
-            "remove or narrow that entry in the NO_PROXY that {} has of its own, and run \
-             `firsthop setup` again",
-            program.name()
-        ),
+        None => {
+            let ranges = match program.kind {
+                ProgramKind::Runtime => "",
+                _ => " (for one of setup's private ranges, add a `never_bypass` rule)",
+            };
+            format!(
+                "remove or narrow that entry in the NO_PROXY that {} has of its own{ranges}, and \
+                 run `firsthop setup` again",
+                program.name()
+            )
+        }
     }
 }

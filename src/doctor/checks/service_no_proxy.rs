@@ -53,6 +53,8 @@ impl<'a> ClusterMembers<'a> {
                         is_uplink(interface) && matches!(hosts, Hosts::Net(IpNet::V4(_)))
                     }
                     Provenance::HostName | Provenance::HostAlias => false,
+                    // These come and go with pods, so no list could keep up with them.
+                    Provenance::Route(_) => false,
                     _ => true,
                 },
                 _ => false,
