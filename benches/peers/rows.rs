@@ -132,6 +132,10 @@ pub fn studies() -> Vec<Row> {
             .case("one", Trial { cores: 2, config: "threads = 1", ..tls }),
         logging(Row::new("log-connect", "CONNECT, by log level"), trial(Work::Connections)),
         logging(Row::new("log-get", "Keep-alive GET, by log level"), requests()),
+        Row::new("report", "CONNECT by an upstream, by whether it is recorded for `report`")
+            .case("recorded", with_rules(0))
+            .case("not recorded", Trial { config: "report = false", ..with_rules(0) })
+            .goals([Goal::Flat(1.03, Unit::CpuPerOperation)]),
         Row::new("admin", "CONNECT, by whether an admin endpoint counts it")
             .case("counted", Trial { config: "admin = '127.0.0.1:0'", ..trial(Work::Connections) })
             .case("not counted", trial(Work::Connections)),

@@ -10,6 +10,7 @@ mod generate;
 mod health;
 mod locate;
 mod pods;
+mod report;
 mod run;
 mod setup;
 mod status;
@@ -44,6 +45,7 @@ enum Command {
     Exec(exec::Exec),
     Discover(discover::Discover),
     Status(status::Status),
+    Report(report::Report),
     Health(health::Health),
     Doctor(doctor::Doctor),
     Setup(setup::Setup),
@@ -67,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Exec(command) => command.run(sources),
         Command::Discover(command) => command.run(&sources),
         Command::Status(command) => command.run(&sources),
+        Command::Report(command) => command.run(&sources),
         Command::Health(command) => command.run(&sources),
         Command::Doctor(command) => command.run(&sources),
         Command::Setup(command) => command.run(&sources),

@@ -29,6 +29,7 @@ impl Run {
         let served = runtime.block_on(daemon::run(config, sources));
         // Long enough for the last connections to write their records, not for a stalled lookup.
         runtime.shutdown_timeout(Duration::from_millis(500));
+        telemetry::history::flush();
         served.map(|()| ExitCode::SUCCESS)
     }
 }

@@ -134,6 +134,7 @@ keys! {
         /// Where to keep state [default: $STATE_DIRECTORY, else $XDG_STATE_HOME/firsthop]
         #[arg(value_name = "DIR")]
         state_dir: Option<String>;
+    "report" [Public];
     "admin" [Public] =>
         /// Address or Unix socket for /healthz, /readyz, /metrics and `status`
         #[arg(value_name = "ADDR|PATH")]

@@ -47,7 +47,7 @@ pub use self::secret::Secret;
 pub use self::stamps::Stamps;
 pub use self::tree::under;
 use self::tree::{Table, Value};
-pub use self::units::DEFAULT_LISTEN;
+pub use self::units::{DEFAULT_LISTEN, duration};
 use self::units::{each_shown, shown};
 pub use self::upstream::{Auth, Credentials, ProxyScheme, ProxyUrl, Traffic, Upstream};
 use crate::route::{Origin, Rule};
@@ -88,6 +88,11 @@ pub struct Config {
     pub unresolved: Unresolved,
     pub discovery: Discovery,
     pub state_dir: Option<PathBuf>,
+    /// A command then looks in the service's directory too.
+    #[serde(skip)]
+    pub is_state_dir_default: bool,
+    /// Whether the daemon keeps the history that `firsthop report` shows.
+    pub report: bool,
     pub admin: Option<Admin>,
     pub threads: Option<usize>,
     pub log: Log,
@@ -221,6 +226,7 @@ impl Config {
         let unresolved = [("upstream", Unresolved::Upstream), ("refuse", Unresolved::Refuse)];
         let users = table.take("allow_users").map(Value::words).unwrap_or_default();
         let logins = table.items("client").into_iter().map(|entry| listen::login(reader, entry));
+        let state_dir = reader.path(table, "state_dir")?;
         Ok(Self {
             files: Vec::new(),
             stamps: Stamps::default(),
@@ -239,7 +245,9 @@ impl Config {
             resolve: table.get("resolve", units::switch)?.unwrap_or(true),
             unresolved: table.get("unresolved", units::choice(&unresolved))?.unwrap_or_default(),
             discovery: table.section("discovery", |table| discovery(reader, table))?,
-            state_dir: reader.path(table, "state_dir")?.or_else(|| reader.environment.state_dir()),
+            is_state_dir_default: state_dir.is_none(),
+            state_dir: state_dir.or_else(|| reader.environment.state_dir()),
+            report: table.get("report", units::switch)?.unwrap_or(true),
             admin: table.take("admin").map(|value| listen::admin(reader, &value)).transpose()?,
             threads: table.get("threads", units::count)?.map(|threads| threads.min(256)),
             log: table.section("log", log)?,

@@ -18,7 +18,7 @@ use crate::net::Resolver;
 use crate::net::tls::Acceptor;
 use crate::route::Origin;
 use crate::sys;
-use crate::telemetry::Tally;
+use crate::telemetry::{Tally, history};
 
 pub struct Daemon {
     pub(super) instance: Arc<Instance>,
@@ -46,6 +46,7 @@ impl Daemon {
             allow_users: vec![User { name: sys::user::id().to_string(), origin: Origin::BuiltIn }],
             clients: Vec::new(),
             admin: None,
+            report: false,
             ..config
         };
         Self::start(config, Vec::new(), false)
@@ -125,6 +126,7 @@ impl Daemon {
     fn accept(&mut self) {
         let Parts { config, listeners, discovery, .. } = &self.parts;
         Tally::switch(config.admin.is_some());
+        history::keep_in(config.state_dir.clone().filter(|_| config.report));
         let mut view = self.instance.view();
         view.listeners = listeners.all().map(|(listen, mode)| (listen.clone(), mode)).collect();
         view.checked_listener = config::client_address(&listeners.proxies());

@@ -85,6 +85,10 @@ pub async fn examine(
     report.section(Topic::Cluster).extend(node.installations.iter().flat_map(cluster::flags));
     report.section(Topic::Daemon).extend(daemon_network::pods(&mut node, firsthop, &learned));
 
+    let discovered = learned.rules.clone();
+    let history = report.examine(Topic::Upstreams, "what went upstream", async |section| {
+        section.extend(checks::upstream_history::internal_targets(&config, &discovered).await);
+    });
     let gateway = &Gateway::detached(&routing, learned)?;
     let (programs, roots) = (&node.programs, &Roots::of(&mut Files::under(&config.root)));
     let context = &CheckContext { gateway, programs, firsthop, roots, barred, redirected };
@@ -119,6 +123,7 @@ pub async fn examine(
         })
     });
     tokio::join!(
+        history,
         join_all(apis),
         join_all(mirrors),
         join_all(targets),

@@ -78,6 +78,7 @@ checks! {
     UpstreamAnswer = "upstream.answer",
     UpstreamAuthSchemes = "upstream.auth-schemes",
     UpstreamCredentials = "upstream.credentials",
+    UpstreamInternalTargets = "upstream.internal-targets",
     NodeFiles = "node.files",
     ServiceProxy = "service.proxy",
     ServiceCase = "service.case",

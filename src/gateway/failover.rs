@@ -9,7 +9,7 @@ use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::pac::{Fault, ProxyList};
 use crate::route::{Action, Client, Way};
 use crate::target::UrlParts;
-use crate::telemetry::RouteRecord;
+use crate::telemetry::{RouteRecord, history};
 use crate::upstream::{self, Upstream};
 
 #[derive(Clone)]
@@ -167,6 +167,9 @@ impl<'a> Failover<'a> {
         routing.is_unanswered = plan.is_unanswered || is_undecided;
         routing.rule.clone_from(&route.decision.rule);
         routing.pac = plan.pac;
+        if route.decision.way == Way::Upstream {
+            routing.private_address = history::private_address(&route.resolved).map(Box::new);
+        }
         let mut hops = plan.hops?;
         // Only the hops that would have had this request are told of it, since they may probe its
         // target. If all are down, the first is tried and the others are passed over.

@@ -2,6 +2,7 @@
 //!
 //! Other commands build the same parts as the daemon does, and so does a process that has handed
 //! over to a successor. They read the state like the daemon, and here their writes come to nothing.
+//! Only the history for `firsthop report` has two writers, and so takes a lock of its own.
 
 use std::io;
 use std::path::{Path, PathBuf};

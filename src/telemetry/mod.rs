@@ -2,6 +2,7 @@
 
 mod failures;
 mod format;
+pub mod history;
 mod journal;
 pub mod log;
 mod protocol;

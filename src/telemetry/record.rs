@@ -1,12 +1,13 @@
 //! The record of one connection or plain request. It is written on drop, so no path forgets it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::history;
 use super::protocol::Protocol;
 use super::tally::{Meter, Tally};
-use crate::failure::Failure;
+use crate::failure::{Failure, Hop};
 use crate::net::dns::NO_ANSWER;
 use crate::net::relay::Carried;
 use crate::route::{Action, Rule};
@@ -27,6 +28,8 @@ pub struct Record {
     outcome: Option<Result<(), Box<Failure>>>,
     /// A tunnel's, if there is an admin endpoint.
     meter: Option<Box<Meter>>,
+    /// A tunnel enters the history as it opens, since it may stay open for days.
+    is_in_history: bool,
 }
 
 /// Which way the gateway went.
@@ -40,6 +43,8 @@ pub struct RouteRecord {
     pub pac: Option<Result<String, String>>,
     /// The upstream that was tried last.
     pub upstream: Option<Arc<str>>,
+    /// A private address of a name that goes upstream. It is boxed, as few tunnels have one.
+    pub private_address: Option<Box<IpAddr>>,
 }
 
 impl Record {
@@ -55,6 +60,7 @@ impl Record {
             unmetered: 0,
             outcome: None,
             meter: None,
+            is_in_history: false,
         }
     }
 
@@ -65,6 +71,7 @@ impl Record {
     /// Counts a tunnel as open from now on. Its relay gets the count of bytes to keep, and a
     /// function to tell that count to as it grows.
     pub fn open_tunnel(&mut self) -> (&mut Carried, impl FnMut(Carried)) {
+        self.note_in_history(false);
         self.meter = self.new_meter().map(|it| Box::new(it.into_tunnel(self.began.elapsed())));
         let Self { carried, meter, unmetered, .. } = self;
         let (mut meter, unmetered) = (meter.as_deref_mut(), *unmetered);
@@ -73,6 +80,16 @@ impl Record {
                 meter.advance(metered(carried, unmetered));
             }
         })
+    }
+
+    fn note_in_history(&mut self, has_failed: bool) {
+        let (Some(target), Some(_)) = (&self.target, &self.trail.upstream) else { return };
+        if !std::mem::replace(&mut self.is_in_history, true) {
+            let address = self.trail.private_address.take().map(|it| *it);
+            history::note_connection(target, address, has_failed);
+        } else if has_failed {
+            history::note_failure(target);
+        }
     }
 
     fn new_meter(&self) -> Option<Meter> {
@@ -86,6 +103,7 @@ fn metered(carried: Carried, unmetered: u64) -> Carried {
 
 impl Drop for Record {
     fn drop(&mut self) {
+        self.note_in_history(matches!(&self.outcome, Some(Err(it)) if it.hop != Hop::Client));
         let carried = metered(self.carried, self.unmetered);
         if let Some(mut meter) = self.meter.take().map(|it| *it).or_else(|| self.new_meter()) {
             meter.advance(carried);

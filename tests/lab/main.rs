@@ -14,6 +14,7 @@ mod kubeadm;
 mod pac;
 mod package;
 mod pods;
+mod report;
 mod service;
 mod setup;
 mod sidecar;

@@ -18,6 +18,7 @@ mod limits;
 mod manual;
 mod pac;
 mod pods;
+mod report;
 mod routing;
 mod setup;
 mod status;

@@ -12,4 +12,5 @@ pub mod service_no_proxy;
 pub mod service_restart;
 pub mod target;
 pub mod upstream;
+pub mod upstream_history;
 mod upstream_login;

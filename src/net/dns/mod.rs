@@ -8,6 +8,7 @@
 mod cache;
 mod cluster;
 mod exchange;
+mod host_domains;
 mod host_files;
 mod presume;
 mod queue;
@@ -19,6 +20,7 @@ mod suffix;
 
 pub use self::cache::{Lookup, NO_ANSWER};
 pub use self::cluster::{ClusterDns, reverse_name};
+pub use self::host_domains::HostDomains;
 #[cfg(any(test, fuzzing))]
 pub use self::host_files::HostFiles;
 pub use self::presume::Unanswered;
