@@ -9,27 +9,32 @@ mod service {
     use http_body_util::BodyExt;
     use serde_json::{Value, json};
 
-    use crate::setup::service::sh;
+    use crate::setup::later_runs::service::Account;
+    use crate::setup::service::{URL, files, sh};
     use crate::support::*;
 
     #[test]
     fn a_kubeadm_cluster_is_made_and_lives_behind_firsthop() {
         let lab = Lab::new();
         let (cluster, _origin) = (Kubeadm::install(&lab), Origin::http(&lab.internet, 80));
-        let squid = lab.squid().basic("ann", "secret").start();
+        let account = Account::new(&lab, "secret");
+        let squid = account.squid().start();
         let upstream = squid.url().replace("://", "://ann:secret@");
-        let setup = format!("firsthop setup --upstream {upstream} --probe {REGISTRY} --restart");
+        // kubeadm copies the variables of `--shells` into the control plane.
+        let setup = format!("firsthop setup --upstream {upstream} --probe {REGISTRY} --shells");
 
-        sh(&cluster.server, &setup);
+        sh(&cluster.server, &format!("{setup} --restart"));
         cluster.init();
-        sh(&cluster.worker, &setup);
-        cluster.join();
+        sh(&cluster.worker, &format!("{setup} --restart"));
+        joining_leaves_the_servers_setup_unchanged(&cluster, &setup);
 
         a_webhook_behind_a_service_answers(&lab, &cluster);
         start_web_service(&cluster);
         a_service_name_works_from_each_node(&lab, "http://127.0.0.1:3128");
         the_sidecar_serves_its_job(&cluster, &upstream);
         the_daemon_set_serves_each_node(&lab, &cluster, &upstream);
+        logs_run_on_through_a_new_rule_and_a_new_password(&cluster, &account);
+        undo_keeps_firsthop_for_the_control_plane(&lab, &cluster);
 
         // The images came through squid, and nothing of the cluster's did.
         let targets = squid.finish().into_iter().map(|access| access.target);
@@ -37,6 +42,21 @@ mod service {
         targets.sort();
         targets.dedup();
         assert_eq!(targets, [HTTP_ORIGIN.to_owned(), format!("{REGISTRY}:443")]);
+    }
+
+    fn joining_leaves_the_servers_setup_unchanged(cluster: &Kubeadm, setup: &str) {
+        let report = || -> Value {
+            serde_json::from_str(&sh(&cluster.server, &format!("{setup} --json"))).unwrap()
+        };
+        // This run learns the new cluster's networks.
+        let (first, before) = (report(), files(&cluster.server));
+
+        cluster.join();
+
+        let second = report();
+        assert_eq!(second["changed"], false);
+        assert_eq!(second["restart_needed"], first["restart_needed"]);
+        assert_eq!(files(&cluster.server), before);
     }
 
     fn a_webhook_behind_a_service_answers(lab: &Lab, cluster: &Kubeadm) {
@@ -138,6 +158,50 @@ mod service {
             assert_eq!(pages, format!("{GREETING}web\n"));
         }
         a_service_name_works_from_each_node(lab, "http://127.0.0.1:4128");
+    }
+
+    fn logs_run_on_through_a_new_rule_and_a_new_password(cluster: &Kubeadm, account: &Account) {
+        let count = "while echo tick; do busybox sleep 0.2; done";
+        let mut ticker = pod("ticker", "node", "busybox:1", &["sh", "-c", count]);
+        // These are what kubeadm gives to kube-proxy, which runs as a unit here.
+        ticker["spec"]["hostNetwork"] = true.into();
+        ticker["spec"]["containers"][0]["env"] = json!([{"name": "HTTPS_PROXY", "value": URL}]);
+        cluster.apply(ticker);
+        cluster.kubectl("wait pod ticker --for condition=Ready --timeout 200s");
+        let follow = format!(
+            "HTTPS_PROXY={URL} exec kubectl --kubeconfig /etc/kubernetes/admin.conf logs -f ticker"
+        );
+        let logs = cluster.server.program("sh").args(["-c", &follow]).spawn();
+        let runs_on = || {
+            let seen = logs.stdout().lines().count();
+            logs.wait_for("new lines", || (logs.stdout().lines().count() > seen + 2).then_some(()));
+        };
+        let connection =
+            || sh(&cluster.server, "ss -Htnp dst 127.0.0.1:3128 | awk '/kubectl/ { print $4 }'");
+        runs_on();
+        let through_firsthop = connection();
+        assert_ne!(through_firsthop, "");
+
+        account.change("newer");
+        cluster.server.write("/tmp/password", 0o600, "newer\n");
+        for change in ["--password-file /tmp/password", "--block ads.example"] {
+            let said = sh(&cluster.server, &format!("firsthop setup --probe {REGISTRY} {change}"));
+            assert!(said.contains("reloaded firsthop"), "{said}");
+            runs_on();
+        }
+        assert_eq!(connection(), through_firsthop);
+    }
+
+    fn undo_keeps_firsthop_for_the_control_plane(lab: &Lab, cluster: &Kubeadm) {
+        let undo = cluster.server.program("firsthop").args(["setup", "--undo", "--restart"]);
+
+        let said = undo.run().failure();
+
+        for name in ["kube-apiserver.yaml", "kube-scheduler.yaml", "the running pod of"] {
+            assert!(said.contains(name), "{said}");
+        }
+        assert_eq!(lab.curl(URL, HTTP_ORIGIN).run().stdout(), GREETING);
+        assert_eq!(cluster.kubectl("get --raw /readyz"), "ok");
     }
 
     /// A manifest as it is shipped, but for where its image comes from.
