@@ -54,6 +54,23 @@ apt_install() {
     done
 }
 
+# Unpacks packages that must not be installed, as they would take over this machine's resolver or
+# give it an SSH server. The lab copies their files into its own machines.
+unpack_debian_packages() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/firsthop/unpacked package
+    export FIRSTHOP_LAB_UNPACKED=$folder
+    for package; do
+        [[ ! -d $folder/$package ]] || continue
+        say "unpacking $package into $folder"
+        (
+            mkdir -p "$folder" && cd "$(mktemp --directory --tmpdir="$folder")" || exit
+            trap 'rm -r "$PWD"' EXIT
+            apt-get download --quiet "$package" && dpkg-deb --extract ./*.deb files &&
+                mv files "$folder/$package"
+        ) || cannot_install "cannot download $package; as root, run: apt-get update"
+    done
+}
+
 # Takes PROGRAM:PACKAGE pairs, and puts the programs first on PATH: a kubectl that is already there
 # may be of any version, or a cloud vendor's wrapper. Without micromamba, those on PATH have to do.
 install_conda_packages() {
