@@ -56,6 +56,8 @@ pub struct ReloadStatus {
 pub struct ListenerStatus {
     pub address: SocketAddr,
     pub transparent: bool,
+    #[serde(default)]
+    pub dns: bool,
     pub pods: bool,
     pub allow: Vec<String>,
 }
@@ -128,6 +130,7 @@ impl From<(Listen, Mode)> for ListenerStatus {
         Self {
             address: listen.address,
             transparent: mode == Mode::Transparent,
+            dns: mode == Mode::Dns,
             pods: listen.pods,
             allow: listen.allow.iter().map(ToString::to_string).collect(),
         }

@@ -56,6 +56,12 @@ keys! {
         #[arg(value_name = "ADDR")]
         #[arg(num_args = 0..=1, default_missing_value = "[::]:3129")]
         transparent: Vec<String>;
+    // So do these.
+    "dns" [Public, Repeats] =>
+        /// Address for DNS that makes up addresses for outside names; repeats [alone: [::]:3153]
+        #[arg(value_name = "ADDR")]
+        #[arg(num_args = 0..=1, default_missing_value = "[::]:3153")]
+        dns: Vec<String>;
 
     // Upstreams
     "upstream" [Repeats, Routes] =>

@@ -71,6 +71,7 @@ pub struct Config {
     #[serde(serialize_with = "each_shown")]
     pub allow: Vec<IpNet>,
     pub transparent: Vec<Listen>,
+    pub dns: Vec<Listen>,
     /// Who may connect from this host, beside root. Empty admits everybody.
     pub allow_users: Vec<User>,
     #[serde(rename = "client")]
@@ -137,7 +138,8 @@ pub enum LogFormat {
 impl Config {
     /// Where it is to listen for clients.
     pub fn addresses(&self) -> Vec<SocketAddr> {
-        self.listen.iter().chain(&self.transparent).map(|listen| listen.address).collect()
+        let all = self.listen.iter().chain(&self.transparent).chain(&self.dns);
+        all.map(|listen| listen.address).collect()
     }
 
     /// Flags over the files over the environment over the defaults.
@@ -234,6 +236,7 @@ impl Config {
             is_listen_default: listen.is_none(),
             listen: listen.unwrap_or_else(|| vec![default]),
             transparent: listen::listeners(table, "transparent", &allow)?.unwrap_or_default(),
+            dns: listen::listeners(table, "dns", &allow)?.unwrap_or_default(),
             allow,
             allow_users: users.iter().map(listen::user).collect::<Result<_, _>>()?,
             clients: logins.collect::<Result<_, _>>()?,

@@ -18,7 +18,9 @@ pub fn configuration(daemon: &Daemon, known: &[SocketAddr]) {
     config.warnings.iter().for_each(|warning| warn!("{warning}"));
     for (listen, mode) in daemon.listeners().all().filter(|(it, _)| !known.contains(&it.address)) {
         let address = listen.address;
-        info!(%address, transparent = (mode == Mode::Transparent).then_some(true), "listening");
+        let [transparent, dns] =
+            [Mode::Transparent, Mode::Dns].map(|it| (it == mode).then_some(true));
+        info!(%address, transparent, dns, "listening");
         if !address.ip().is_loopback() && listen.allow.is_empty() && !listen.pods {
             warn!(%address, "only this host may use this listener until `allow` names others");
         }

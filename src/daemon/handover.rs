@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::listeners::{BoundBy, BoundSocket};
+use super::listeners::BoundSocket;
 use super::validate::{has_upstream, refuse_lost_upstream};
 use crate::admin::client;
 use crate::command::{Error, Sources};
@@ -61,7 +61,7 @@ pub async fn start_successor(
     let mut command = Command::new(program);
     command.args(std::env::args_os().skip(1));
     command.env(VARIABLE, if had_upstream { HAS_UPSTREAM } else { NO_UPSTREAM });
-    let sockets: Vec<_> = sockets.iter().map(|it| (it.bound_by as u8, &*it.socket)).collect();
+    let sockets: Vec<_> = sockets.iter().flat_map(BoundSocket::labelled).collect();
     Ok(sys::handover::start(command, &sockets).await?)
 }
 
@@ -73,8 +73,7 @@ pub async fn take_over(
     let Some(told) = environment.get(VARIABLE) else { return Ok(None) };
     let passed = sys::handover::receive()
         .map_err(|why| Error::Failed(format!("{VARIABLE} is set, but no listeners came: {why}")))?;
-    let adopt = |(label, socket)| BoundSocket::adopt(socket, BoundBy::from_label(label));
-    let sockets: Vec<_> = passed.into_iter().map(adopt).collect::<io::Result<_>>()?;
+    let sockets = BoundSocket::from_labelled(passed)?;
     if !has_upstream(config) {
         let had_upstream = match told {
             HAS_UPSTREAM => true,

@@ -75,7 +75,7 @@ pub async fn run(config: Config, sources: &Sources) -> Result<(), Error> {
                 let had_upstream = has_upstream(daemon.config());
                 let starting =
                     handover::start_successor(program, sockets, had_upstream, sources.clone());
-                successor.set(daemon.save().then(|()| starting).fuse());
+                successor.set(daemon.hand_over(starting).fuse());
             }
         }
     };

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use socket2::{Domain, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
@@ -14,11 +14,14 @@ use crate::command::Error;
 use crate::config::{self, Admin, Config, Listen};
 use crate::gateway::OwnAddresses;
 use crate::inbound::{self, Mode};
+use crate::sys::datagram::DatagramSocket;
 use crate::sys::local_socket;
 use crate::{net, sys};
 
 /// The kernel cuts this down to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+/// In a hand-over, the label of a UDP socket that belongs to the TCP socket before it.
+const UDP_LABEL: u8 = b'u';
 
 #[derive(Clone, Default)]
 pub struct Listeners {
@@ -29,15 +32,17 @@ pub struct Listeners {
 /// A listening TCP socket, which the next configuration may use for another purpose.
 #[derive(Clone)]
 pub struct BoundSocket {
-    pub socket: Arc<TcpListener>,
+    socket: Arc<TcpListener>,
+    /// A DNS listener has UDP on the same address.
+    udp: Option<Arc<DatagramSocket>>,
     pub address: SocketAddr,
-    pub bound_by: BoundBy,
+    bound_by: BoundBy,
 }
 
 /// How a socket came by its address. The values are its label in a hand-over, and must not change.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum BoundBy {
+enum BoundBy {
     ServiceManager = b'm',
     FixedPort = b'f',
     /// The configuration said port 0.
@@ -51,7 +56,7 @@ enum AdminSocket {
 }
 
 impl BoundBy {
-    pub fn from_label(label: u8) -> Self {
+    fn from_label(label: u8) -> Self {
         let mut known = [Self::ServiceManager, Self::FreePort].into_iter();
         known.find(|&known| known as u8 == label).unwrap_or(Self::FixedPort)
     }
@@ -64,11 +69,31 @@ impl BoundSocket {
         sockets.map(|socket| Self::adopt(socket.into(), BoundBy::ServiceManager)).collect()
     }
 
-    pub fn adopt(socket: std::net::TcpListener, bound_by: BoundBy) -> io::Result<Self> {
+    /// Its sockets, each with its label in a hand-over.
+    pub fn labelled(&self) -> impl Iterator<Item = (u8, SockRef<'_>)> {
+        let udp = self.udp.iter().map(|udp| (UDP_LABEL, udp.socket()));
+        [(self.bound_by as u8, SockRef::from(&*self.socket))].into_iter().chain(udp)
+    }
+
+    /// Takes on the sockets of a hand-over.
+    pub fn from_labelled(passed: Vec<(u8, Socket)>) -> io::Result<Vec<Self>> {
+        let mut all: Vec<Self> = Vec::new();
+        for (label, socket) in passed {
+            match all.last_mut() {
+                Some(last) if label == UDP_LABEL => {
+                    last.udp = Some(Arc::new(DatagramSocket::new(socket)?));
+                }
+                _ => all.push(Self::adopt(socket.into(), BoundBy::from_label(label))?),
+            }
+        }
+        Ok(all)
+    }
+
+    fn adopt(socket: std::net::TcpListener, bound_by: BoundBy) -> io::Result<Self> {
         let address =
             socket.local_addr().map_err(|_| io::Error::other("a passed socket is not TCP"))?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: Arc::new(TcpListener::from_std(socket)?), address, bound_by })
+        Ok(Self { socket: Arc::new(TcpListener::from_std(socket)?), udp: None, address, bound_by })
     }
 
     /// Its address, if that is one which the configuration does not spell out.
@@ -80,11 +105,31 @@ impl BoundSocket {
         self.bound_by == BoundBy::ServiceManager
     }
 
+    /// Binds or closes its UDP socket, as a listener of this `mode` needs.
+    fn fit_udp(&mut self, mode: Mode) -> Result<(), Error> {
+        let address = self.address;
+        let bind = || {
+            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(SockRef::from(&*self.socket).only_v6()?)?;
+            }
+            socket.bind(&address.into())?;
+            DatagramSocket::new(socket).map(Arc::new)
+        };
+        let failed = |why| Error::Failed(format!("cannot listen for UDP on {address}: {why}"));
+        self.udp = match (mode, &self.udp) {
+            (Mode::Dns, Some(udp)) => Some(udp.clone()),
+            (Mode::Dns, None) => Some(bind().map_err(failed)?),
+            _ => None,
+        };
+        Ok(())
+    }
+
     /// Takes the socket for `address` out of `inherited`, or binds a new one with `set_options`.
     fn take_or_bind(
         inherited: &mut Vec<Self>,
         address: SocketAddr,
-        set_options: impl FnOnce(&socket2::Socket) -> io::Result<()>,
+        set_options: impl FnOnce(&Socket) -> io::Result<()>,
     ) -> Result<Self, Error> {
         let bound_by = if address.port() == 0 { BoundBy::FreePort } else { BoundBy::FixedPort };
         let fits = |old: &Self| match bound_by {
@@ -95,7 +140,7 @@ impl BoundSocket {
             return Ok(inherited.remove(at));
         }
         let bind = || {
-            let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
             socket.set_reuse_address(true)?;
             set_options(&socket)?;
             socket.bind(&address.into())?;
@@ -116,15 +161,16 @@ impl BoundSocket {
 }
 
 impl Listeners {
-    /// The TCP sockets for `config`. Those from the service manager are served whether it names
+    /// The sockets for `config`. Those from the service manager are served whether it names
     /// them or not.
     pub fn bind(config: &Config, mut inherited: Vec<BoundSocket>) -> Result<Self, Error> {
         let is_replaced =
             config.is_listen_default && inherited.iter().any(BoundSocket::is_activated);
         let proxies = config.listen.iter().filter(|_| !is_replaced).map(|it| (it, Mode::Proxy));
         let transparent = config.transparent.iter().map(|it| (it, Mode::Transparent));
+        let dns = config.dns.iter().map(|it| (it, Mode::Dns));
         let mut for_clients = Vec::new();
-        for (listen, mode) in proxies.chain(transparent) {
+        for (listen, mode) in proxies.chain(transparent).chain(dns) {
             let set_options = |socket: &_| set_options(socket, listen, config);
             let bound = BoundSocket::take_or_bind(&mut inherited, listen.address, set_options)?;
             let listen = Listen { address: bound.address, ..listen.clone() };
@@ -133,7 +179,7 @@ impl Listeners {
         let mut admin = None;
         if let Some(Admin::Tcp(address)) = config.admin {
             let bound = BoundSocket::take_or_bind(&mut inherited, address, |_| Ok(()))?;
-            admin = Some(AdminSocket::Tcp(bound));
+            admin = Some(AdminSocket::Tcp(BoundSocket { udp: None, ..bound }));
         }
         for bound in inherited.into_iter().filter(BoundSocket::is_activated) {
             let listen =
@@ -143,7 +189,9 @@ impl Listeners {
         if for_clients.is_empty() {
             return Err(config::Error::new("`listen` is empty, so nobody could connect").into());
         }
-        for (BoundSocket { socket, .. }, _, mode) in &for_clients {
+        for (bound, _, mode) in &mut for_clients {
+            bound.fit_udp(*mode)?;
+            let socket = &bound.socket;
             net::configure(&**socket)?;
             // A proxy's client speaks first, and to accept it only then saves a wake-up.
             sys::socket::set_defer_accept(&**socket, *mode == Mode::Proxy)?;
@@ -173,8 +221,11 @@ impl Listeners {
     /// Accepts on every socket, until the tasks are dropped.
     pub fn serve(&self, instance: &Arc<Instance>) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
-        for (BoundSocket { socket, address, .. }, _, mode) in &self.for_clients {
+        for (BoundSocket { socket, udp, address, .. }, _, mode) in &self.for_clients {
             tasks.spawn(inbound::accept(instance.inbound.clone(), socket.clone(), *address, *mode));
+            if let Some(udp) = udp {
+                tasks.spawn(inbound::receive(instance.inbound.clone(), udp.clone(), *address));
+            }
         }
         let instance = instance.clone();
         match self.admin.clone() {
@@ -212,7 +263,7 @@ impl Listeners {
         OwnAddresses { listeners, admin: self.tcp_admin().map(|bound| bound.address) }
     }
 
-    /// Every TCP socket, for the next configuration or a successor to inherit.
+    /// Every network socket, for the next configuration or a successor to inherit.
     pub fn sockets(&self) -> Vec<BoundSocket> {
         self.for_clients.iter().map(|(bound, ..)| bound).chain(self.tcp_admin()).cloned().collect()
     }
@@ -225,14 +276,13 @@ impl Listeners {
     }
 }
 
-fn set_options(socket: &socket2::Socket, listen: &Listen, config: &Config) -> io::Result<()> {
+fn set_options(socket: &Socket, listen: &Listen, config: &Config) -> io::Result<()> {
     net::configure(socket)?;
     let address = listen.address;
     if address.is_ipv6() {
         // `[::]` takes IPv4 too, unless IPv4 has a listener of its own.
-        let is_twin =
-            |other: &Listen| other.address.is_ipv4() && other.address.port() == address.port();
-        socket.set_only_v6(config.listen.iter().chain(&config.transparent).any(is_twin))?;
+        let is_twin = |other: &SocketAddr| other.is_ipv4() && other.port() == address.port();
+        socket.set_only_v6(config.addresses().iter().any(is_twin))?;
     }
     // The pods' address may be put on its interface after firsthop has started.
     if listen.pods { sys::interfaces::allow_absent_address(socket, address) } else { Ok(()) }

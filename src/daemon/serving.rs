@@ -43,6 +43,7 @@ impl Daemon {
         let config = Config {
             listen: vec![Listen { address, allow: Vec::new(), pods: false }],
             transparent: Vec::new(),
+            dns: Vec::new(),
             allow_users: vec![User { name: sys::user::id().to_string(), origin: Origin::BuiltIn }],
             clients: Vec::new(),
             admin: None,
@@ -86,6 +87,22 @@ impl Daemon {
     pub(super) fn save(&self) -> impl Future<Output = ()> + use<> {
         let resolver = self.parts.resolver.clone();
         async move { _ = resolver.save().await }
+    }
+
+    /// Leaves the state on disk as a successor needs it while that is `starting`.
+    pub(super) fn hand_over<F: Future<Output = Result<u32, Error>>>(
+        &self,
+        starting: F,
+    ) -> impl Future<Output = F::Output> + use<F> {
+        let stand_ins = self.instance.inbound.snapshot.load().gateway.stand_ins.clone();
+        let saving = self.save();
+        async move {
+            saving.await;
+            match stand_ins {
+                Some(stand_ins) => stand_ins.hand_over(starting).await,
+                None => starting.await,
+            }
+        }
     }
 
     /// Puts `config` in force whole, or not at all. Open connections go on as they began.

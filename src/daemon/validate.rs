@@ -42,8 +42,8 @@ fn refuse_shared_address(config: &Config) -> Result<(), Error> {
         let mut on_its_port = all.iter().filter(|it| it.port() == later.port() && it.port() != 0);
         if let Some(earlier) = on_its_port.find(|&&it| covers(it, later) || covers(later, it)) {
             return Err(Error::new(format_args!(
-                "cannot listen on both {earlier} and {later}; each of `listen`, `transparent` and \
-                 `admin` needs an address or a port of its own"
+                "cannot listen on both {earlier} and {later}; each of `listen`, `transparent`, `dns` \
+                 and `admin` needs an address or a port of its own"
             )));
         }
     }

@@ -101,6 +101,7 @@ checks! {
     DaemonUpstream = "daemon.upstream",
     DaemonDiscovery = "daemon.discovery",
     DaemonTable = "daemon.table",
+    DaemonDns = "daemon.dns",
     DaemonPodsAddress = "daemon.pods-address",
     DaemonPods = "daemon.pods",
     TargetRoute = "target.route",

@@ -13,12 +13,13 @@ use super::router::Router;
 use crate::config::{self, Config, Traffic};
 use crate::discover::Learned;
 use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::net::dns::{StandIns, is_stand_in};
 use crate::net::http::{LeasedResponse, PoolKey, Request};
 use crate::net::tls;
 use crate::net::{Dialer, Resolver, Stream};
 use crate::pac::Fault;
 use crate::route::{Client, Table, Way};
-use crate::target::{Target, UrlParts};
+use crate::target::{Host, Target, UrlParts};
 use crate::telemetry::RouteRecord;
 use crate::upstream::{self, Upstream};
 
@@ -27,6 +28,8 @@ pub struct Gateway {
     pub config: Arc<Config>,
     /// The configured upstreams, in failover order.
     pub upstreams: Vec<(Traffic, Next)>,
+    /// There are some only if there is a DNS listener. They outlive reloads.
+    pub stand_ins: Option<Arc<StandIns>>,
     pub(super) router: Router,
     pub(super) hops: NextHops,
     pub(super) direct: DirectDialer,
@@ -55,7 +58,12 @@ impl Gateway {
         let context =
             upstream::Context::new(previous.map(|it| &*it.hops.context), &config, dialer.clone());
         let hops = NextHops::new(&config, context)?;
+        let stand_ins = (!config.dns.is_empty()).then(|| {
+            let kept = previous.and_then(|it| it.stand_ins.clone());
+            kept.unwrap_or_else(|| Arc::new(StandIns::load(config.state_dir.as_deref())))
+        });
         Ok(Self {
+            stand_ins,
             upstreams: hops.upstreams.clone(),
             router: Router::new(config.clone(), dialer.clone(), learned),
             hops,
@@ -136,7 +144,10 @@ impl Gateway {
     /// Says which way a client on this host would be sent. It never connects to the target.
     pub async fn explain(&self, destination: &Destination) -> Explanation {
         let Destination { target, traffic, url } = destination;
-        let route = self.router.route(Requester::LOCAL, target, *traffic).await;
+        let named = self.by_name(target);
+        let target = named.as_ref().unwrap_or(target);
+        let mut route = self.router.route(Requester::LOCAL, target, *traffic).await;
+        route.failure = named.clone().err().or(route.failure);
         let plan = self.hops.plan(&route, UrlParts::of(url.as_deref().unwrap_or_default())).await;
         Explanation::new(route, plan)
     }
@@ -146,6 +157,27 @@ impl Gateway {
     pub fn is_direct(&self, client: Client, target: &Target, original: IpAddr) -> bool {
         let decision = self.table().decide_redirected(client, target, original, &[]);
         matches!(decision.way, Way::Direct(_))
+    }
+
+    /// Whether `address` lies in the range that this gateway keeps for stand-ins.
+    pub fn is_stand_in(&self, address: &IpAddr) -> bool {
+        self.stand_ins.is_some() && is_stand_in(address)
+    }
+
+    /// Puts the name in the place of a stand-in address, which no rule and no next hop may see.
+    pub fn by_name(&self, target: &Target) -> Result<Target, Failure> {
+        let (Some(stand_ins), &Host::Ip(IpAddr::V4(address))) = (&self.stand_ins, &target.host)
+        else {
+            return Ok(target.clone());
+        };
+        match stand_ins.name(address) {
+            Some(name) => Ok(Target { host: Host::Name(name), port: target.port }),
+            None if is_stand_in(&address.into()) => {
+                let why = format_args!("{address} is a stand-in address that no name has now");
+                Err(Failure::here(Cause::Dns, why))
+            }
+            None => Ok(target.clone()),
+        }
     }
 
     /// What discovery says now.

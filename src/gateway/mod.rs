@@ -12,6 +12,7 @@ mod failover;
 mod route;
 mod router;
 mod scripted;
+pub mod stand_in;
 
 pub use self::connector::{CurrentGateway, api_dialer, connector};
 pub use self::dispatch::{Gateway, OwnAddresses};

@@ -53,6 +53,8 @@ pub struct Exchange<'a> {
     pub gateway: &'a Gateway,
     pub requester: Requester<'a>,
     pub target: Target,
+    /// Whether the request has a stand-in address in the place of the name of `target`.
+    pub is_renamed: bool,
     pub plain: Plain,
     pub length: usize,
     pub private: &'a OnceLock<Arc<IdlePool>>,
@@ -194,6 +196,15 @@ impl Exchange<'_> {
         let mut uri = head.uri.into_parts();
         let (is_secure, is_ftp) = (self.plain.scheme == Scheme::HTTPS, self.plain.scheme == *"ftp");
         uri.scheme = Some(self.plain.scheme.clone());
+        let of_target = || {
+            let target = self.target.to_string();
+            let usual_port = if is_secure { ":443" } else { ":80" };
+            target.strip_suffix(usual_port).unwrap_or(&target).parse().ok()
+        };
+        if self.is_renamed {
+            uri.authority = of_target();
+            head.headers.remove(header::HOST);
+        }
         let mut client_host = None;
         match uri.authority.take() {
             Some(authority) => {
@@ -209,10 +220,7 @@ impl Exchange<'_> {
                 };
             }
             // A redirected request has only a path, and keeps its `Host`.
-            None => {
-                let target = self.target.to_string();
-                uri.authority = target.strip_suffix(":80").unwrap_or(&target).parse().ok();
-            }
+            None => uri.authority = of_target(),
         }
         head.uri = Uri::from_parts(uri).map_err(|_| unusable())?;
         let mut request = Request::new(self.target.clone(), is_secure, head, body, self.private);

@@ -39,12 +39,9 @@ pub async fn serve(
                     return None;
                 }
             };
-        let requester = Requester {
-            client,
-            fields: &head.fields,
-            original: peer.original.map(|original| original.ip()),
-        };
         let gateway = &snapshot.gateway;
+        let original = peer.original.map(|it| it.ip()).filter(|it| !gateway.is_stand_in(it));
+        let requester = Requester { client, fields: &head.fields, original };
         let outcome = match head.plain {
             None => {
                 stream.consume(length);
@@ -52,12 +49,24 @@ pub async fn serve(
                     tunnel::open(gateway, head.target, requester, &mut stream, &mut record);
                 opened.await.map_or_else(Outcome::Refused, |it| Outcome::Tunnel(it, ESTABLISHED))
             }
-            Some(plain) => {
-                let (target, private) = (head.target, &private);
-                let exchange =
-                    Exchange { peer, gateway, requester, target, plain, length, private };
-                Box::pin(exchange.run(&mut stream, &mut record)).await
-            }
+            Some(plain) => match gateway.by_name(&head.target) {
+                Ok(target) => {
+                    let (is_renamed, private) = (target != head.target, &private);
+                    record.target = Some(target.clone());
+                    let exchange = Exchange {
+                        peer,
+                        gateway,
+                        requester,
+                        target,
+                        is_renamed,
+                        plain,
+                        length,
+                        private,
+                    };
+                    Box::pin(exchange.run(&mut stream, &mut record)).await
+                }
+                Err(failure) => Outcome::Refused(failure),
+            },
         };
         let timeouts = gateway.config.timeouts;
         let is_kept = match outcome {

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 
 use super::capacity::ConnectionPermit;
 use super::shared::{Arrival, Inbound};
-use super::{proxy, transparent};
+use super::{dns, proxy, transparent};
 use crate::net::Socket;
 
 /// How a listener's clients come to it.
@@ -17,6 +17,7 @@ use crate::net::Socket;
 pub enum Mode {
     Proxy,
     Transparent,
+    Dns,
 }
 
 /// Serves the connections of the listener that is bound to `local`, until it is dropped.
@@ -38,6 +39,7 @@ pub async fn accept(
                 let arrival = Box::new(Arrival { socket: Socket::accepted(tcp), address, local });
                 match mode {
                     Mode::Proxy => tokio::spawn(proxy::serve(inbound.clone(), arrival, permit)),
+                    Mode::Dns => tokio::spawn(dns::serve(inbound.clone(), arrival, permit)),
                     Mode::Transparent => {
                         tokio::spawn(transparent::serve(inbound.clone(), arrival, permit))
                     }

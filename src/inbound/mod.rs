@@ -2,10 +2,11 @@
 //!
 //! `listener` accepts a connection and gives it to `proxy` or `transparent`, which find out what
 //! it speaks. `http` and `socks` read what it asks for. A plain request is then served by
-//! `forward`, and everything else becomes a `tunnel`.
+//! `forward`, and everything else becomes a `tunnel`. `dns` serves the DNS listener.
 
 mod body;
 mod capacity;
+mod dns;
 mod forward;
 pub mod head;
 mod head_budget;
@@ -23,6 +24,7 @@ pub mod socks4;
 mod transparent;
 mod tunnel;
 
+pub use dns::receive;
 pub use listener::{Mode, accept};
 pub use policy::ClientPolicy;
 pub use shared::{Inbound, Snapshot};

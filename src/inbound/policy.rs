@@ -1,6 +1,6 @@
 //! Who may use a listener: by address, by user and by password.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use secrecy::{ExposeSecret as _, SecretString};
@@ -49,6 +49,16 @@ impl ClientPolicy {
         if netlink::is_local(address) {
             return self.admit_user(socket, peer).map(|()| Client::Local);
         }
+        self.admit_other_host(address, local, gateway)
+    }
+
+    /// Judges a client of the listener at `local` whose `address` is not this host's.
+    pub(super) fn admit_other_host(
+        &self,
+        address: IpAddr,
+        local: SocketAddr,
+        gateway: &Gateway,
+    ) -> Result<Client, Failure> {
         let holds = |networks: &[ipnet::IpNet]| networks.iter().any(|net| net.contains(&address));
         match self.listeners.iter().find(|listener| listener.address == local) {
             Some(Listen { pods: true, allow, .. })

@@ -70,11 +70,13 @@ async fn negotiate(
         Ok(admitted) => admitted,
         Err(failure) => return refuse(stream, &sniffed, record(), failure).await,
     };
-    let target = redirected_target(sniffed.name().cloned(), original);
-    let requester =
-        Requester { client, fields: inbound.via_line.as_bytes(), original: Some(original.ip()) };
+    // A stand-in address says which name the client looked up, and is no server's.
+    let real = Some(original.ip()).filter(|address| !gateway.is_stand_in(address));
+    let target = redirected_target(real.and(sniffed.name().cloned()), original);
+    let requester = Requester { client, fields: inbound.via_line.as_bytes(), original: real };
     // Corporate proxies refuse a CONNECT to port 80, so HTTP goes to them as requests.
-    if matches!(sniffed, SniffedHost::Http(_)) && !gateway.is_direct(client, &target, original.ip())
+    if matches!(sniffed, SniffedHost::Http(_))
+        && !real.is_some_and(|real| gateway.is_direct(client, &target, real))
     {
         let deadline = Instant::now() + gateway.config.timeouts.head;
         drop(snapshot);

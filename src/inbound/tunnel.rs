@@ -93,6 +93,7 @@ pub async fn open(
     client: &mut Stream,
     record: &mut Record,
 ) -> Result<Stream, Failure> {
+    let target = gateway.by_name(record.target.insert(target))?;
     let hung_up = async {
         // One that has sent data and then a FIN has said all that it has to, and is listening.
         match client.peek().await {

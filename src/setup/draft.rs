@@ -15,7 +15,7 @@ use super::request::SetupRequest;
 use super::services::ServiceSettings;
 use super::settings::{self, ConfigDropIn};
 use super::upstreams::{self, Candidates};
-use super::{firewall, install, listeners, pac, shells, warnings};
+use super::{dns, firewall, install, listeners, pac, shells, warnings};
 use crate::command::{Error, Sources};
 use crate::config::{self, CREDENTIAL_STORE, Config, Environment, Flags, Needs};
 use crate::node::files::Files;
@@ -103,6 +103,12 @@ pub async fn draw<'a>(
     if !flags.transparent.is_empty() {
         listeners::fit_for_redirection(&mut config)?;
         settings.set_listeners("transparent", &config.transparent, &config.allow);
+    }
+    let probe = request.trial.as_ref().map(|trial| &trial.destination.target);
+    let is_redirected = choices.transparent.is_some() && !config.transparent.is_empty();
+    if !flags.dns.is_empty() || (is_redirected && dns::is_needed(&config, probe, &plan).await) {
+        listeners::fit_for_dns(&mut config)?;
+        settings.set_listeners("dns", &config.dns, &config.allow);
     }
     let is_setups = settings.has("upstream");
     let candidates = Candidates { request, flags, account, present, stored, is_setups, load };

@@ -7,23 +7,28 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
+use super::dns::{self, NameServers};
+use super::listeners::PRIVATE;
 use super::plan::{Content, Plan};
 use super::record::{Redirection, Stage};
-use crate::config::Config;
+use crate::config::{Config, Listen};
+use crate::net::dns::STAND_IN_RANGE;
+use crate::node::files::Files;
 use crate::node::paths::{FIREWALL_TABLE, PODS_ADDRESS};
-use crate::node::tool;
+use crate::node::{network, tool};
 use crate::route::METADATA;
 use crate::target::{Host, Target};
 
 pub const SCRIPT: &str = "/etc/firsthop/network.sh";
 
 const DEFAULT_PORTS: [u16; 2] = [80, 443];
+const LINK_LOCAL: &str = "169.254.0.0/16 fe80::/10";
 /// The interfaces on which containers' and pods' packets come in.
 const BRIDGES: &str = "docker* br-* cni* nerdctl* podman* cali* lxc* lxdbr* incusbr*";
 /// The interfaces that lead to the pods of other nodes, or hold Services' addresses.
 const OVERLAYS: &str = "flannel* cilium_* vxlan.calico tunl* kube-*";
 
-pub fn is_for_containers(interface: &str) -> bool {
+fn is_for_containers(interface: &str) -> bool {
     let matches = |pattern: &str| match pattern.strip_suffix('*') {
         Some(start) => interface.starts_with(start),
         None => interface == pattern,
@@ -44,7 +49,8 @@ pub fn interface_pattern(text: &str) -> Result<String, &'static str> {
 /// Plans the script and its table, and says whether there is a script.
 pub fn plan(config: &Config, pod_networks: &[IpNet], plan: &mut Plan<'_>) -> io::Result<bool> {
     let choices = plan.record.choices.clone();
-    let table = choices.transparent.and_then(|it| table(&it, config, pod_networks));
+    let files = &mut plan.tree.files();
+    let table = choices.transparent.and_then(|it| table(&it, config, pod_networks, files));
     if !choices.pods && table.is_none() {
         return Ok(false);
     }
@@ -54,6 +60,9 @@ pub fn plan(config: &Config, pod_networks: &[IpNet], plan: &mut Plan<'_>) -> io:
     let script = format!("pods_address={address}\ntable={path}\n\n{body}");
     if let Some(table) = table {
         plan.want(Stage::Firsthop, FIREWALL_TABLE, Content::text(&table))?;
+        if !config.dns.is_empty() {
+            dns::plan_nsswitch(plan)?;
+        }
     }
     plan.want(Stage::Firsthop, SCRIPT, Content::text(&script))?;
     Ok(true)
@@ -68,16 +77,22 @@ pub fn run_script(action: &str) -> io::Result<()> {
 }
 
 /// Fills in `transparent.nft`. There is no table without a transparent listener.
-fn table(choice: &Redirection, config: &Config, pod_networks: &[IpNet]) -> Option<String> {
-    let listeners = &config.transparent;
-    let port = listeners.first()?.address.port();
+///
+/// It does without `fib`, which WSL's kernels have long lacked, and so learns from the `forward` hook
+/// where a container's packets go.
+fn table(
+    choice: &Redirection,
+    config: &Config,
+    pod_networks: &[IpNet],
+    files: &mut Files,
+) -> Option<String> {
+    let port = config.transparent.first()?.address.port();
     let ports = if choice.ports.is_empty() { &DEFAULT_PORTS } else { &choice.ports[..] };
     // Programs that are pointed at an upstream on one of those ports must still reach it.
     let upstreams = config.upstreams.iter().filter_map(|it| match &it.url.as_ref()?.address {
         Target { host: Host::Ip(ip), port } if ports.contains(port) => Some(IpNet::from(*ip)),
         _ => None,
     });
-    let ports = ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");
     let mut bridges: Vec<_> = choice.interfaces.iter().map(String::as_str).collect();
     if bridges.is_empty() {
         bridges.extend(BRIDGES.split(' '));
@@ -87,37 +102,113 @@ fn table(choice: &Redirection, config: &Config, pod_networks: &[IpNet]) -> Optio
     let unserved = BRIDGES.split(' ').filter(|name| *name != "br-*" && !bridges.contains(name));
     let inner: Vec<_> =
         bridges.iter().copied().chain(unserved).chain(OVERLAYS.split(' ')).collect();
-    let each = |names: &[&str], key: &str, verdict: &str| -> String {
-        names.iter().map(|name| format!("\t\t{key} \"{name}\" {verdict}\n")).collect()
-    };
-
-    let addresses = || listeners.iter().map(|listen| listen.address.ip());
-    if !addresses().any(|ip| ip.is_unspecified()) {
+    if !config.transparent.iter().any(|listen| listen.address.ip().is_unspecified()) {
         bridges.clear();
     }
-    let has_ipv4 = addresses().any(|ip| ip.is_ipv4() || ip.is_unspecified());
-    let family = match (has_ipv4, addresses().any(|ip| ip.is_ipv6())) {
-        (true, true) => "",
-        (true, false) => "meta nfproto ipv4 ",
-        (false, _) => "meta nfproto ipv6 ",
+    // A bridge that holds the default route is a LAN, whatever its name.
+    let lan = network::default_interface(files)
+        .filter(|name| choice.interfaces.is_empty() && is_for_containers(name))
+        .and_then(|name| interface_pattern(&name).ok());
+    let from_containers = |chain| {
+        rules(&lan, |name| format!("iifname \"{name}\" return"))
+            + &rules(&bridges, |name| format!("iifname \"{name}\" goto {chain}"))
     };
 
     let metadata = METADATA.split(',').flat_map(str::parse::<IpAddr>).map(IpNet::from);
-    let link_local = ["169.254.0.0/16", "fe80::/10"].into_iter().flat_map(str::parse);
-    let spared = metadata.chain(link_local).chain(upstreams).chain(pod_networks.to_vec()).collect();
-    let spare = |net: &IpNet| {
-        format!("\t\t{} daddr {net} return\n", if net.addr().is_ipv4() { "ip" } else { "ip6" })
+    let link_local = || LINK_LOCAL.split(' ').flat_map(str::parse::<IpNet>);
+    let spare = |networks: Vec<IpNet>| {
+        rules(IpNet::aggregate(&networks), |net| format!("{} accept", to(net)))
     };
-    let spared: String = IpNet::aggregate(&spared).iter().map(spare).collect();
+    let private = PRIVATE.split(' ').flat_map(str::parse::<IpNet>).chain(link_local());
+    let (private4, private6): (Vec<_>, Vec<_>) = private.partition(|net| net.addr().is_ipv4());
 
+    let dns = config.dns.first().map(|first| DnsRules::new(first.address.port(), config, files));
+    let dns = dns.unwrap_or_default();
     Some(format!(
         include_str!("transparent.nft"),
         port = port,
-        ports = ports,
-        family = family,
-        spared = spared,
-        to_containers = each(&inner, "oifname", "return"),
-        from_containers = each(&bridges, "iifname", "goto forwarded"),
-        between_containers = each(&inner, "fib daddr oifname", "return"),
+        ports = joined(ports),
+        family = family(&config.transparent),
+        pods = spare(pod_networks.to_vec()),
+        spared = spare(metadata.chain(link_local()).chain(upstreams).collect()),
+        private4 = joined(&private4),
+        private6 = joined(&private6),
+        to_containers = rules(inner, |name| format!("oifname \"{name}\" return")),
+        before_routing = from_containers("arrived"),
+        after_routing = from_containers("learn"),
+        guards = rules([guard("tcp", port)], |rule| rule) + &dns.guards,
+        local_dns = dns.of_programs,
+        known_dns = dns.of_containers,
+        queries = dns.queries,
+        stand_ins = dns.stand_ins,
+        to_dns = dns.redirects,
     ))
+}
+
+/// The lines that a DNS listener adds to the table.
+#[derive(Default)]
+struct DnsRules {
+    of_programs: String,
+    of_containers: String,
+    queries: String,
+    stand_ins: String,
+    redirects: String,
+    guards: String,
+}
+
+impl DnsRules {
+    fn new(port: u16, config: &Config, files: &mut Files) -> Self {
+        let on_53 = |only: &str, verdict: &str| {
+            rules(["udp", "tcp"], |protocol| format!("{only}{protocol} dport 53 {verdict}"))
+        };
+        let divert = |servers: &[IpAddr]| -> String {
+            let one =
+                |&server: &IpAddr| on_53(&format!("{} ", to(IpNet::from(server))), "goto divert");
+            servers.iter().map(one).collect()
+        };
+        let NameServers { local, of_containers } = NameServers::read(files);
+        let others = if local.is_empty() { String::new() } else { on_53("", "return") };
+        Self {
+            of_programs: divert(&local) + &others,
+            of_containers: divert(&of_containers),
+            // An answer from loopback would not find its way to a link-local address.
+            queries: on_53("ip6 daddr fe80::/10 ", "accept")
+                + &on_53(family(&config.dns), "return"),
+            stand_ins: rules([STAND_IN_RANGE], |net| {
+                format!("ip daddr {net} meta l4proto tcp return")
+            }),
+            redirects: on_53("", &format!("redirect to :{port}")),
+            guards: rules(["udp", "tcp"], |protocol| guard(protocol, port)),
+        }
+    }
+}
+
+/// One line of a chain for each of `items`.
+fn rules<T>(items: impl IntoIterator<Item = T>, rule: impl Fn(T) -> String) -> String {
+    items.into_iter().map(|item| format!("\t\t{}\n", rule(item))).collect()
+}
+
+fn to(net: IpNet) -> String {
+    format!("{} daddr {net}", if net.addr().is_ipv4() { "ip" } else { "ip6" })
+}
+
+fn guard(protocol: &str, port: u16) -> String {
+    let verdict = if protocol == "tcp" { "reject with tcp reset" } else { "drop" };
+    let is_straight = "ct direction original ct status & dnat == 0";
+    format!("iifname != \"lo\" {protocol} dport {port} {is_straight} {verdict}")
+}
+
+/// The start of a rule that matches only the families on which `listeners` take connections.
+fn family(listeners: &[Listen]) -> &'static str {
+    let addresses = || listeners.iter().map(|listen| listen.address.ip());
+    let has_ipv4 = addresses().any(|ip| ip.is_ipv4() || ip.is_unspecified());
+    match (has_ipv4, addresses().any(|ip| ip.is_ipv6())) {
+        (true, true) => "",
+        (true, false) => "meta nfproto ipv4 ",
+        (false, _) => "meta nfproto ipv6 ",
+    }
+}
+
+fn joined(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }

@@ -1,4 +1,4 @@
-//! The listeners that `--pods` and `--transparent` need.
+//! The listeners that `--pods`, `--transparent` and `--dns` need.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
@@ -9,7 +9,8 @@ use crate::node::paths::PODS_ADDRESS;
 
 /// The ranges in which containers get their addresses. The firewall's table keeps out other hosts
 /// in these ranges.
-const PRIVATE: &str = "10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.168.0.0/16 fc00::/7";
+pub const PRIVATE: &str = "10.0.0.0/8 100.64.0.0/10 172.16.0.0/12 192.168.0.0/16 fc00::/7";
+const DEFAULT_DNS_PORT: u16 = 3153;
 
 /// Adds the pods' listener to `config`, on the port of the first other one, and gives its address.
 pub fn add_for_pods(config: &mut Config) -> Result<SocketAddr, Error> {
@@ -28,9 +29,36 @@ pub fn add_for_pods(config: &mut Config) -> Result<SocketAddr, Error> {
 
 /// Fits the listeners of `--transparent` to what a redirection needs.
 pub fn fit_for_redirection(config: &mut Config) -> Result<(), Error> {
+    fit("--transparent", &mut config.transparent)
+}
+
+/// Fits the listeners of `--dns` likewise. Without any, it adds one beside each transparent one.
+pub fn fit_for_dns(config: &mut Config) -> Result<(), Error> {
+    if config.transparent.is_empty() {
+        return Err(usage("--dns needs --transparent, or nothing would answer at its addresses"));
+    }
+    if config.dns.is_empty() {
+        config.dns.clone_from(&config.transparent);
+        config.dns.iter_mut().for_each(|listen| listen.address.set_port(DEFAULT_DNS_PORT));
+    }
+    if config.dns.iter().any(|listen| (1..1024).contains(&listen.address.port())) {
+        return Err(usage(
+            "the service may not take a port below 1024, and needs none: setup redirects port 53, \
+             so give --dns alone",
+        ));
+    }
+    // Containers' queries are redirected whenever their connections are.
+    let is_open = |all: &[Listen]| all.iter().any(|listen| listen.address.ip().is_unspecified());
+    if is_open(&config.transparent) && !is_open(&config.dns) {
+        return Err(usage("containers could not reach that DNS listener; give --dns alone"));
+    }
+    fit("--dns", &mut config.dns)
+}
+
+fn fit(flag: &str, listeners: &mut [Listen]) -> Result<(), Error> {
     let has_ipv6 = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
-    let port = config.transparent.first().map(|listen| listen.address.port());
-    for Listen { address, allow, .. } in &mut config.transparent {
+    let port = listeners.first().map(|listen| listen.address.port());
+    for Listen { address, allow, .. } in listeners {
         // The kernel redirects to no other loopback address.
         let is_localhost =
             address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST;
@@ -38,10 +66,10 @@ pub fn fit_for_redirection(config: &mut Config) -> Result<(), Error> {
             || address.port() == 0
             || Some(address.port()) != port
         {
-            return Err(usage(
-                "setup redirects to one fixed port: give --transparent alone, or as [::]:PORT, \
-                 or as 127.0.0.1:PORT to leave containers out",
-            ));
+            return Err(usage(format_args!(
+                "setup redirects to one fixed port: give {flag} alone, or as [::]:PORT, or as \
+                 127.0.0.1:PORT to leave containers out"
+            )));
         }
         if address.ip().is_unspecified() {
             *allow = PRIVATE.split(' ').flat_map(str::parse).collect();

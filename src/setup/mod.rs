@@ -11,7 +11,7 @@
 //! |---|---|
 //! | [`settings`] | firsthop's own configuration, with [`upstreams`], [`listeners`] and [`copies`] |
 //! | [`install`] | firsthop's units or init scripts |
-//! | [`firewall`] | The nftables table, and the script that loads it and adds the pods' address |
+//! | [`firewall`] | The nftables table, and the script that loads it and adds the pods' address, with [`dns`] |
 //! | [`services`] | The proxy variables of k3s, containerd and the rest, with [`no_proxy`] and [`direct`] |
 //! | [`shells`] | The proxy variables of login shells |
 //! | [`corporate_ca`] | The anchors in the system's trust store |
@@ -23,6 +23,7 @@ mod daemon;
 mod dependents;
 mod diff;
 mod direct;
+mod dns;
 mod draft;
 mod firewall;
 mod install;

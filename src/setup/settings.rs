@@ -56,7 +56,8 @@ impl ConfigDropIn {
             match (key.name, &values[..]) {
                 // These have a step of their own, or are no settings of the service.
                 (
-                    "listen" | "transparent" | "upstream" | "upstream_ca" | "root" | "state_dir",
+                    "listen" | "transparent" | "dns" | "upstream" | "upstream_ca" | "root"
+                    | "state_dir",
                     _,
                 ) => {}
                 ("allow", _) => self.set(key.name, texts(&config.allow)),

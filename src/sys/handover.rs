@@ -16,8 +16,8 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 use rustix::process::{Pid, Signal, kill_process};
+use socket2::{SockRef, Socket};
 use tokio::io::AsyncReadExt as _;
-use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 /// The most descriptors that Linux passes in one message.
@@ -25,7 +25,7 @@ const MAX_LISTENERS: usize = 253;
 const READY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Gives the successor's process id once it is serving. Dropping the future kills it.
-pub async fn start(mut command: Command, listeners: &[(u8, &TcpListener)]) -> io::Result<u32> {
+pub async fn start(mut command: Command, listeners: &[(u8, SockRef<'_>)]) -> io::Result<u32> {
     if rustix::process::getpid().is_init() {
         return Err(io::Error::other(
             "a container ends with its first process; restart it instead",
@@ -67,7 +67,7 @@ impl Drop for KillOnDrop {
     }
 }
 
-fn send(socket: &UnixStream, listeners: &[(u8, &TcpListener)]) -> io::Result<()> {
+fn send(socket: &UnixStream, listeners: &[(u8, SockRef<'_>)]) -> io::Result<()> {
     let (labels, sockets): (Vec<u8>, Vec<_>) =
         listeners.iter().map(|(label, listener)| (*label, listener.as_fd())).unzip();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_LISTENERS))];
@@ -81,7 +81,7 @@ fn send(socket: &UnixStream, listeners: &[(u8, &TcpListener)]) -> io::Result<()>
 }
 
 /// The predecessor's listeners, each with its label.
-pub fn receive() -> io::Result<Vec<(u8, std::net::TcpListener)>> {
+pub fn receive() -> io::Result<Vec<(u8, Socket)>> {
     let mut labels = [0; MAX_LISTENERS];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_LISTENERS))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);

@@ -96,7 +96,7 @@ pub fn set_defer_accept(listener: impl AsFd, is_deferred: bool) -> io::Result<()
     set_option(listener, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, is_deferred.into())
 }
 
-fn set_option(socket: impl AsFd, level: i32, name: i32, value: u32) -> io::Result<()> {
+pub(super) fn set_option(socket: impl AsFd, level: i32, name: i32, value: u32) -> io::Result<()> {
     let (socket, length) = (socket.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the pointer is valid for `length` bytes.
     match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), length) } {

@@ -3,6 +3,8 @@
 //! The node is the VM. Its default routes lead to `corp`, which forwards nothing, and `container`
 //! hangs on its bridge `docker0`.
 
+mod stand_in;
+
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener};
 use std::sync::Arc;

@@ -55,7 +55,11 @@ fn listener(listener: &ListenerStatus) -> Row {
     let mut clients = vec!["this host"];
     clients.extend(listener.pods.then_some("pods"));
     clients.extend(listener.allow.iter().map(String::as_str));
-    let kind = if listener.transparent { "transparent" } else { "proxy" };
+    let kind = match listener {
+        ListenerStatus { transparent: true, .. } => "transparent",
+        ListenerStatus { dns: true, .. } => "DNS",
+        _ => "proxy",
+    };
     vec![cell(listener.address), cell(kind), cell(format_args!("for {}", clients.join(", ")))]
 }
 

@@ -42,7 +42,8 @@ pub async fn examine(config: &Config, programs: &[Program], section: &Section) -
         None => (None, None::<Status>),
     };
     // The daemon's own word counts first: it may have other flags, or a socket from systemd.
-    let told = status.iter().flat_map(|status| &status.listeners).filter(|it| !it.transparent);
+    let told =
+        status.iter().flat_map(|status| &status.listeners).filter(|it| !it.transparent && !it.dns);
     let told: Vec<_> = told.map(listen).collect();
     section.extend(told.iter().map(|it| running(it.address, Occupant::Firsthop, &[])));
 

@@ -1,5 +1,5 @@
-//! `daemon.table`, `daemon.pods-address` and `daemon.pods`: whether redirected connections and pods
-//! can reach the daemon. Other programs may take out of the kernel what setup has put there.
+//! `daemon.table`, `daemon.dns`, `daemon.pods-address` and `daemon.pods`: whether redirected programs
+//! and pods can reach the daemon. Other programs may take out of the kernel what setup has put there.
 //!
 //! Only setup's own table is known. No pod is started: `daemon.pods` goes by the listener's settings
 //! and the server's `manifests` folder, and so misses HelmCharts that were made through the API.
@@ -10,17 +10,22 @@ use crate::config::{Config, Listen};
 use crate::discover::Learned;
 use crate::doctor::finding::{Check, Finding};
 use crate::doctor::own_listeners::OwnListeners;
-use crate::doctor::report::Section;
+use crate::doctor::report::{STEP_TIMEOUT, Section};
+use crate::net::Resolver;
+use crate::net::dns::is_stand_in;
 use crate::node::files::Files;
 use crate::node::inventory::Inventory;
 use crate::node::paths::PODS_ADDRESS;
 use crate::node::rancher::Role;
 use crate::node::{helm, network};
 use crate::sys::netlink;
+use crate::target::Name;
 use crate::text::listed;
 
 const RELOAD: &str = "reload firsthop (`systemctl reload firsthop` or `rc-service firsthop \
     reload`), or start it if it is stopped; if that does not help, read its log";
+/// Every name server that knows outside names knows this one.
+const OUTSIDE_NAME: &str = "example.com";
 
 pub fn pods_address(config: &Config) -> Option<Finding> {
     let is_wanted = config.listen.iter().any(|listen| listen.address.ip() == PODS_ADDRESS);
@@ -48,7 +53,29 @@ pub async fn table(config: &Config, section: &Section) -> Vec<u16> {
             "run doctor as root, with nftables installed",
         ),
     });
-    if is_loaded.unwrap_or(true) { ports } else { Vec::new() }
+    if !is_loaded.unwrap_or(true) {
+        return Vec::new();
+    }
+    section.extend(dns(config).await);
+    ports
+}
+
+/// A program that knows of no proxy connects only once it has an address.
+async fn dns(config: &Config) -> Option<Finding> {
+    let has_proxy = config.pac.is_some() || config.upstreams.iter().any(|it| it.url.is_some());
+    let name: Name = OUTSIDE_NAME.parse().ok().filter(|_| has_proxy)?;
+    // As a program's resolver, this one has no stored answers and takes stand-ins for addresses.
+    let resolver = Resolver::new(&Config { state_dir: None, dns: Vec::new(), ..config.clone() });
+    let lookup = resolver.lookup_within(&name, STEP_TIMEOUT / 2).await;
+    Some(match lookup.into_addresses().first() {
+        Some(address) if is_stand_in(address) && !config.dns.is_empty() => Check::DaemonDns
+            .ok(format_args!("firsthop gives {name} the stand-in address {address}")),
+        Some(_) => Check::DaemonDns.ok(format_args!("this host's DNS knows {name}")),
+        None => Check::DaemonDns.warning(
+            format_args!("{name} has no address here, so programs may find no outside server"),
+            "run `firsthop setup --transparent --dns`, again if resolv.conf has changed since",
+        ),
+    })
 }
 
 /// helm-controller copies a server's proxy variables into its job pods.

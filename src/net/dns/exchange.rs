@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType};
-use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, AsyncWriteExt as _};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
@@ -50,12 +50,25 @@ async fn over_udp(server: SocketAddr, query: &Message, bytes: &[u8]) -> io::Resu
 }
 
 async fn over_tcp(server: SocketAddr, query: &Message, bytes: &[u8]) -> io::Result<Message> {
-    let length = u16::try_from(bytes.len()).map_err(io::Error::other)?;
     let mut stream = TcpStream::connect(server).await?;
-    stream.write_all(&[&length.to_be_bytes(), bytes].concat()).await?;
-    let mut buffer = vec![0; stream.read_u16().await?.into()];
-    stream.read_exact(&mut buffer).await?;
+    write_framed(&mut stream, bytes).await?;
+    let buffer = read_framed(&mut stream).await?;
     response_to(query, &buffer).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// Reads a message as TCP carries it, after its length.
+pub async fn read_framed(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+pub async fn write_framed(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &[u8],
+) -> io::Result<()> {
+    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&length.to_be_bytes(), message].concat()).await
 }
 
 fn response_to(query: &Message, bytes: &[u8]) -> Option<Message> {

@@ -10,23 +10,28 @@ mod cluster;
 mod exchange;
 mod host_domains;
 mod host_files;
+mod host_servers;
 mod presume;
 mod queue;
 mod resolver;
 mod source;
+mod stand_ins;
 mod state;
 mod store;
 mod suffix;
 
 pub use self::cache::{Lookup, NO_ANSWER};
 pub use self::cluster::{ClusterDns, reverse_name};
+pub use self::exchange::{read_framed, write_framed};
 pub use self::host_domains::HostDomains;
 #[cfg(any(test, fuzzing))]
 pub use self::host_files::HostFiles;
-pub use self::presume::Unanswered;
+pub use self::host_servers::{ask_host_servers, name_servers};
+pub use self::presume::{Presumption, Unanswered};
 pub use self::resolver::Resolver;
 #[cfg(test)]
 pub use self::source::Source;
+pub use self::stand_ins::{STAND_IN_RANGE, StandIns, is_stand_in};
 #[cfg(any(test, fuzzing))]
 pub use self::store::Stored;
-pub use self::suffix::is_listed_suffix;
+pub use self::suffix::{has_public_suffix, is_listed_suffix};

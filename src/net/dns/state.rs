@@ -11,6 +11,7 @@ use super::cluster::{ClusterDns, Question};
 use super::host_files::HostFiles;
 use super::presume::{InternalNames, Presumption, Unanswered};
 use super::queue::Queue;
+use super::stand_ins::is_stand_in;
 use super::store::{MAX_NAMES, Stored, StoredName};
 use crate::config::{Config, Timeouts, Unresolved};
 use crate::route::Table;
@@ -31,6 +32,8 @@ pub struct State {
     /// Whether the state file lacks something.
     pub is_dirty: bool,
     unresolved: Unresolved,
+    /// Whether an answer may hold stand-in addresses, which are firsthop's own and say nothing.
+    has_stand_ins: bool,
     max_names: usize,
     cache: Cache,
     /// Full waits in vain since DNS last answered in time for a new name that was not presumed.
@@ -47,6 +50,7 @@ impl State {
             cluster: None,
             is_dirty: false,
             unresolved: config.unresolved,
+            has_stand_ins: !config.dns.is_empty(),
             max_names: config.limits.names,
             cache: Cache::default(),
             misses: 0,
@@ -65,7 +69,7 @@ impl State {
 
     pub fn reconfigure(&mut self, config: &Config) {
         (self.timeouts, self.unresolved) = (config.timeouts, config.unresolved);
-        self.max_names = config.limits.names;
+        (self.max_names, self.has_stand_ins) = (config.limits.names, !config.dns.is_empty());
         if self.queue.limit != config.limits.lookups {
             self.queue = Queue::new(config.limits.lookups);
         }
@@ -155,6 +159,12 @@ impl State {
 
     /// DNS has given its outcome for one family of `name`.
     pub fn record(&mut self, name: &Name, family: Family, outcome: Outcome) {
+        let outcome = match outcome {
+            Outcome::Addresses(all) if self.has_stand_ins => {
+                all.into_iter().filter(|address| !is_stand_in(address)).collect()
+            }
+            other => other,
+        };
         let (is_presumed, full_wait) = (self.presumption(name).is_some(), self.timeouts.lookup);
         let entry = self.entry(name);
         let is_new = !entry.was_ever_answered();
