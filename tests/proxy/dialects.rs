@@ -25,7 +25,12 @@ fn said(builder: &Builder, command: &str) -> String {
         std::fs::read(builder.path("config.toml")).unwrap(),
     );
     builder.write("node/etc/systemd/system/.keep", "");
-    let finished = builder.clone().without("--config").flag("--root", "node").run(&[command]);
+    let finished = builder
+        .clone()
+        .without("--config")
+        .without("--listen")
+        .flag("--root", "node")
+        .run(&[command]);
     assert_ne!(finished.code, Some(0));
     finished.stdout + &finished.stderr
 }
