@@ -50,12 +50,14 @@ impl Tunnel {
 
     /// Whether a side merely left without waiting for the other's goodbye. A client that closes
     /// with a goodbye unread sends a reset in place of its FIN, so from a client that counts too.
+    /// From a server it counts only if the client has been seen to say that goodbye.
     fn is_hang_up(&self, cut: &Cut) -> bool {
         let has_server_spoken = self.record.carried.down > self.record.unmetered;
         let may_have_left_goodbye = cut.side == Side::Client
             && has_server_spoken
             && cut.error.kind() != ErrorKind::TimedOut;
-        cut.missed <= MAX_GOODBYE && (cut.had_finished || may_have_left_goodbye)
+        cut.missed <= MAX_GOODBYE
+            && (cut.had_finished || cut.was_dismissed || may_have_left_goodbye)
     }
 
     fn failure(&self, cut: &Cut) -> Failure {

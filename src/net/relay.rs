@@ -52,6 +52,8 @@ pub struct Cut {
     pub error: io::Error,
     /// Whether that side had ended its own stream in order, and the other side got all of it.
     pub had_finished: bool,
+    /// Whether the other side had ended its TLS session, and so expected nothing more.
+    pub was_dismissed: bool,
     /// How many bytes were still on their way to that side.
     pub missed: usize,
 }
@@ -61,6 +63,8 @@ pub struct Cut {
 struct Flow {
     pipe: Option<Pipe>,
     is_bulk: bool,
+    /// Whether the last message that was read is a TLS alert.
+    has_said_goodbye: bool,
     batching: Batching,
     state: State,
 }
@@ -155,7 +159,8 @@ async fn cut(
     // A reset acknowledges nothing, so the last bytes that left may well have been read.
     let queued = if had_finished { gone.undelivered() } else { gone.socket().unsent() };
     let in_relay = other.ahead().len() + other_flow.pipe.as_ref().map_or(0, Pipe::len);
-    Cut { side, error, had_finished, missed: queued + in_relay + other.socket().unread() }
+    let missed = queued + in_relay + other.socket().unread();
+    Cut { side, error, had_finished, was_dismissed: other_flow.has_said_goodbye, missed }
 }
 
 /// Waits for each side to take the rest of a stream that has ended in order.
@@ -171,13 +176,25 @@ async fn finish(client: &mut Stream, server: &mut Stream) -> Result<(), Cut> {
         }
     }
     worst.map_or(Ok(()), |(missed, side)| {
-        Err(Cut { side, error: io::ErrorKind::ConnectionReset.into(), had_finished: true, missed })
+        let error = io::ErrorKind::ConnectionReset.into();
+        Err(Cut { side, error, had_finished: true, was_dismissed: false, missed })
     })
 }
 
 async fn broken(side: Side, socket: Socket) -> (Side, io::Error) {
     socket.broken().await;
     (side, io::ErrorKind::ConnectionReset.into())
+}
+
+/// Whether `bytes` are one TLS alert, such as `close_notify`. TLS 1.3 dresses it as data, but its
+/// length gives it away: two bytes, the true type, and a tag of 16.
+fn is_tls_alert(bytes: &[u8]) -> bool {
+    match bytes {
+        [21, 3, _, 0, length, body @ ..] | [23, 3, 3, 0, length @ 19, body @ ..] => {
+            body.len() == usize::from(*length)
+        }
+        _ => false,
+    }
 }
 
 impl Flow {
@@ -272,6 +289,7 @@ impl Flow {
             let bytes = buffer.filled();
             self.is_bulk = bytes.len() >= BULK;
             if !bytes.is_empty() {
+                self.has_said_goodbye = is_tls_alert(bytes);
                 let written = match Pin::new(to).poll_write(cx, bytes)? {
                     Poll::Ready(written) => written,
                     Poll::Pending => 0,

@@ -1,6 +1,8 @@
 //! A node behind a squid that wants a login and re-signs TLS.
 
 use std::fs;
+use std::io::{Read as _, Write as _};
+use std::net::TcpListener;
 
 use serde_json::json;
 
@@ -33,6 +35,28 @@ fn finished_transfers_are_not_logged_as_failures() {
         Some(ends.collect::<Vec<_>>()).filter(|ends| ends.len() == 20)
     });
     assert!(ends.iter().all(|it| it["outcome"] == "ok"), "{ends:#?}");
+}
+
+/// Squid does this only when it wins a race, so a server does it here on demand.
+#[test]
+fn server_that_closes_over_a_tls_goodbye_has_not_failed_but_over_a_request_it_has() {
+    let lab = Lab::new();
+    let firsthop = lab.firsthop(["--upstream", "direct"]);
+    for (port, length, outcome) in [(7001, 19, "ok"), (7002, 90, "reset")] {
+        let target = format!("{WORKER_IP}:{port}");
+        let listener = lab.worker.enter(|| TcpListener::bind(&target)).unwrap();
+        let mut client = lab.node.connect(&firsthop.address());
+        write!(client, "CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n").unwrap();
+        let (server, _) = listener.accept().unwrap();
+        client.read_exact(&mut [0; 12]).unwrap();
+
+        client.write_all(&[vec![23, 3, 3, 0, length], vec![0; length.into()]].concat()).unwrap();
+        server.peek(&mut [0]).unwrap();
+        drop(server);
+
+        assert!(client.read_to_end(&mut Vec::new()).is_err(), "the reset is passed on");
+        assert_eq!(firsthop.connection(&target)["outcome"], outcome);
+    }
 }
 
 #[test]
