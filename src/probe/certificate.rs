@@ -191,6 +191,20 @@ impl Roots {
         self
     }
 
+    /// As they would be without the added file `pem`. A CA that another such file holds too stays.
+    pub fn without(mut self, pem: &str) -> Self {
+        for root in roots_in(pem).roots {
+            let Some(index) = self.added.roots.iter().position(|it| *it == root) else { continue };
+            self.added.roots.remove(index);
+            if !self.added.roots.contains(&root) {
+                for store in [&mut self.trusted].into_iter().chain(&mut self.of_services) {
+                    store.roots.retain(|it| *it != root);
+                }
+            }
+        }
+        self
+    }
+
     /// A sentence, if this process trusts `chain` and the node's runtimes would not.
     pub fn disagreement(&self, chain: &Chain) -> Option<String> {
         (!chain.leads_to(self.of_services.as_ref()?) && chain.leads_to(&self.trusted)).then(|| {

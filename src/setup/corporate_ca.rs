@@ -71,8 +71,10 @@ impl CorporateCas {
 
     /// The node's roots as they will be.
     pub fn roots(&self, files: &mut Files) -> Roots {
+        let former = trust_store::corporate(files);
+        let others = former.iter().fold(Roots::of(files), |roots, pem| roots.without(pem));
         let all = self.given.iter().map(|it| &it.pem).chain(&self.kept);
-        all.fold(Roots::of(files), |roots, pem| roots.with(pem))
+        all.fold(others, |roots, pem| roots.with(pem))
     }
 
     /// What login shells need for them.

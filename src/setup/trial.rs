@@ -105,6 +105,13 @@ impl Trial {
             (_, Some((reply, Author::Unknown))) => Ok(Some(format!(
                 "either the proxy or the server refused a request for {target}: {reply}"
             ))),
+            // The default target always serves its page, so any other answer may be a proxy's.
+            (_, Some((reply, Author::Server)))
+                if reply.status.is_server_error()
+                    || !(self.is_chosen || reply.status.is_success()) =>
+            {
+                Ok(Some(format!("{target} did not serve its page, and may be blocked: {reply}")))
+            }
             _ => Ok(None),
         };
         match (answer, certificate) {

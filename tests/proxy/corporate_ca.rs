@@ -91,3 +91,60 @@ fn users_own_variable_is_kept() {
         assert_eq!(seen, "mine /etc/ssl/certs/ca-certificates.crt\n");
     }
 }
+
+/// An upstream that answers every tunnel's TLS itself, and the request in it with `status`.
+fn inspecting(authority: &Authority, status: &'static str) -> Parent {
+    let config = authority.issue("example.com").server();
+    Parent::scripted(move |mut wire| {
+        if wire.request().is_some()
+            && wire.send("HTTP/1.1 200 OK\r\n\r\n")
+            && let Ok(mut wire) = wire.tls_server(config.clone())
+            && wire.request().is_some()
+        {
+            wire.respond(status, &[], "");
+        }
+    })
+}
+
+#[test]
+fn trial_does_not_count_a_ca_that_this_run_takes_away() {
+    let [present, next] = ["Present", "Next"].map(Authority::new);
+    let parent = inspecting(&present, "200 OK");
+    let node = debian().upstream(&parent).file("present", present.pem()).file("next", next.pem());
+    let setup = |flags: &[&str]| {
+        assert_mentions(node.run(&["setup", "--corporate-ca", "present"]).success(), &["got thr"]);
+        node.write("node/etc/ssl/certs/ca-certificates.crt", present.pem());
+        node.run(&[&["setup"], flags].concat())
+    };
+
+    assert_mentions(setup(&[]).success(), &["got through"]);
+    for flags in [&["--corporate-ca", "next"][..], &["--replace"]] {
+        let said = setup(flags);
+        assert!(!said.success().contains("got through"), "{said:?}");
+        assert_mentions(&said.stderr, &["CN=Present", "a pull would fail"]);
+    }
+    node.write(&format!("node/{DEBIAN}/own.crt"), present.pem());
+    assert_mentions(setup(&["--replace"]).success(), &["got through"]);
+}
+
+#[test]
+fn block_page_without_a_mark_is_not_green() {
+    let corp = Authority::new("Corp CA");
+    for (status, flags) in [
+        ("302 Found", &[][..]),
+        ("503 Service Unavailable", &[]),
+        ("503 Service Unavailable", &["--probe", "example.com"]),
+    ] {
+        let parent = inspecting(&corp, status);
+        let node = debian().upstream(&parent).file("ca", corp.pem());
+
+        let said = node.run(&[&["setup", "--corporate-ca", "ca"], flags].concat());
+
+        assert!(!said.success().contains("got through"), "{said:?}");
+        assert_mentions(&said.stderr, &[status, "may be blocked"]);
+        node.write("node/etc/ssl/certs/ca-certificates.crt", corp.pem());
+        let said = node.run(&["doctor", "--no-discovery", "--listen", "127.0.0.1:0"]).stdout;
+        let answer = said.lines().find(|line| line.contains("target.answer"));
+        assert!(answer.is_some_and(|it| it.starts_with("warning")), "{said}");
+    }
+}

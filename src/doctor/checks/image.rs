@@ -14,7 +14,7 @@ use http::{HeaderValue, StatusCode};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde::Deserialize;
 
-use super::target::remedy;
+use super::target::{remedy, services};
 use crate::doctor::context::CheckContext;
 use crate::doctor::finding::{Check, Severity};
 use crate::doctor::report::Section;
@@ -205,8 +205,8 @@ impl Source<'_> {
         let (Self { context, section, severity, .. }, parts) = (&*self, UrlParts::of(url));
         let (context, section, severity) = (*context, *section, *severity);
         let is_own = parts.authority == self.endpoint.authority;
-        let mut get = Get::default();
-        get.max_body = if matches!(step, Step::Blob { .. }) { 0 } else { MAX_MANIFEST };
+        let max_body = if matches!(step, Step::Blob { .. }) { 0 } else { MAX_MANIFEST };
+        let mut get = Get { max_body, ..Get::default() };
         let accepted = if matches!(step, Step::Manifest) { MANIFEST_TYPES } else { "*/*" };
         get.fields.insert(ACCEPT, HeaderValue::from_static(accepted));
         get.fields.extend(self.token.clone().filter(|_| is_own).map(|it| (AUTHORIZATION, it)));
@@ -217,6 +217,9 @@ impl Source<'_> {
         })?;
         let target = &destination.target;
         let explanation = context.gateway.explain(&destination).await;
+        if !self.hosts.contains_key(target) {
+            section.extend(services(&destination, &explanation, context));
+        }
         if let Some(barred) = context.barring(Check::ImageHost, &explanation) {
             section.add(barred);
             return Err(Stop::Barred);

@@ -18,7 +18,7 @@ use crate::gateway::{Destination, Explanation, Gateway};
 use crate::node::go_proxy::NoProxy;
 use crate::node::overruled::built_in_list;
 use crate::node::program::Program;
-use crate::probe::{Attempt, Author, Chain, Flaw, Get, TRUST_IT};
+use crate::probe::{Attempt, Author, Chain, Flaw, Get, Reply, TRUST_IT};
 use crate::route::{Action, Client, Hosts, Origin, Rule};
 use crate::target::Host;
 
@@ -31,11 +31,9 @@ pub async fn examine(
 ) {
     let explanation = context.gateway.explain(destination).await;
     section.add(route(destination, &explanation, context));
-    match explanation.route {
-        Action::Block => return section.extend(bypassers(destination, context)),
-        Action::Direct if explanation.rule.is_none() => {}
-        Action::Direct => section.extend(strays(destination, context)),
-        Action::Upstream => section.extend(bypassers(destination, context)),
+    section.extend(services(destination, &explanation, context));
+    if explanation.route == Action::Block {
+        return;
     }
     if let Some(barred) = context.barring(Check::TargetConnection, &explanation) {
         return section.add(barred);
@@ -76,11 +74,14 @@ pub async fn probe(destination: &Destination, context: &CheckContext<'_>, sectio
     }
     let attempt = Attempt::make(destination, &Get::default(), context.gateway).await;
     let is_denied = |it: &Failure| matches!(it.cause, Cause::Denied(_) | Cause::Blocked);
+    // This host always serves its page, so any other answer is a refusal, with or without a mark.
+    let is_refusal =
+        |(reply, author): (&Reply, _)| author == Author::Proxy || !reply.status.is_success();
     let is_refused = attempt.failure.as_ref().is_some_and(is_denied)
-        || attempt.answer(context.roots).is_some_and(|(_, author)| author == Author::Proxy);
+        || attempt.answer(context.roots).is_some_and(is_refusal);
     for mut finding in steps(destination, &explanation, &attempt, None, context) {
         match (finding.id, finding.severity) {
-            (Check::TargetConnection | Check::TargetAnswer, Severity::Error) if is_refused => {
+            (Check::TargetConnection, Severity::Error) | (Check::TargetAnswer, _) if is_refused => {
                 finding.severity = Severity::Warning;
                 finding.fix = "that may be policy, but then nothing shows that a pull works: run \
                     `firsthop doctor --image REF` with an image that you need"
@@ -123,6 +124,19 @@ fn steps(
         .into_iter()
         .flatten()
         .collect()
+}
+
+/// The services that would go another way than the one that doctor tries.
+pub fn services(
+    destination: &Destination,
+    explanation: &Explanation,
+    context: &CheckContext<'_>,
+) -> Vec<Finding> {
+    match explanation.route {
+        Action::Direct if explanation.rule.is_none() => Vec::new(),
+        Action::Direct => strays(destination, context),
+        Action::Upstream | Action::Block => bypassers(destination, context),
+    }
 }
 
 /// The services that would give a corporate proxy what a rule sends direct.

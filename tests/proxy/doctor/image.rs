@@ -85,3 +85,17 @@ fn pull_that_is_not_seen_to_work_is_not_green() {
     pull(&host, "team/private:1").has("warning", "image.pull", &["private"]);
     host.run(&["doctor", "--image", "Bad/Name"]).assert_rejected(&["--image", "lower-case"]);
 }
+
+#[test]
+fn runtime_that_would_go_another_way_is_named() {
+    // Go takes only `localhost` itself for loopback.
+    let (parent, image) =
+        (Parent::accepting(), format!("r.localhost:{}/app", closed_port().port()));
+    let with = |list| {
+        let variables = format!("HTTPS_PROXY={} NO_PROXY={list}", parent.url());
+        doctor(&docker(host(), variables), &["--image", &image])
+    };
+
+    with("127.0.0.0/8").has("warning", "target.service", &["docker", "r.localhost"]);
+    with(".localhost").lacks("target.service");
+}
