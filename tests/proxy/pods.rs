@@ -82,3 +82,18 @@ fn key_beside_an_added_ca_stays_on_the_node() {
     assert_eq!(documents[1]["data"]["ca-bundle.crt"].as_str().unwrap().trim(), certificate.trim());
     assert!(!Value::from(documents).to_string().contains("PRIVATE KEY"));
 }
+
+#[test]
+fn ca_that_the_nodes_bundle_lacks_stays_out_of_pods() {
+    let [used, disabled] = ["Used", "Disabled"].map(|name| Authority::new(name).pem());
+    let host = node("169.254.31.28:3128");
+    host.write("etc/ssl/certs/ca-certificates.crt", &used);
+    host.write("usr/local/share/ca-certificates/used.crt", &used);
+    host.write("usr/local/share/ca-certificates/old.crt.disabled", &disabled);
+
+    let output = host.run(&["generate", "pod-policy", "--kubernetes", "1.36"]);
+
+    // The last lines of a certificate are its signature, which no other has.
+    let count = |pem: &str| output.success().matches(pem.lines().nth_back(2).unwrap()).count();
+    assert_eq!((count(&used), count(&disabled)), (2, 0));
+}

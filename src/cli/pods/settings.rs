@@ -144,18 +144,25 @@ fn no_proxy(direct: &DirectEntries<'_>, learned: &Learned) -> String {
 
 impl Authorities {
     fn read(files: &mut Files) -> Option<Self> {
-        let added = trust_store::added_authorities(files);
+        let mut added = certificates(&trust_store::added_authorities(files));
         let system = trust_store::bundle(files).and_then(|path| files.text(path));
-        let (added, bundle) =
-            (certificates(added.iter()), certificates(system.iter().chain(&added)));
-        (!added.is_empty()).then_some(Self { added, bundle })
+        let mut bundle = system.map_or_else(|| added.clone(), |text| certificates(&[text]));
+        // An image under `--root` has setup's CAs before its bundle is rebuilt.
+        bundle.extend(certificates(&trust_store::corporate(files)));
+        // The system's tool passes over a file such as `old.crt.disabled`, and so must pods.
+        added.retain(|it| bundle.contains(it));
+        (!added.is_empty()).then(|| Self { added: to_pem(added), bundle: to_pem(bundle) })
     }
 }
 
 /// Each certificate of these files once. Whatever else they hold, such as a key, stays out.
-fn certificates<'a>(texts: impl Iterator<Item = &'a String>) -> String {
-    let found = texts.flat_map(|text| parse_certificates(text.as_bytes())).flatten();
-    let found: BTreeSet<_> = found.map(|certificate| certificate.to_vec()).collect();
+fn certificates(texts: &[String]) -> BTreeSet<Vec<u8>> {
+    let found = texts.iter().flat_map(|text| parse_certificates(text.as_bytes())).flatten();
+    found.map(|certificate| certificate.to_vec()).collect()
+}
+
+fn to_pem(certificates: BTreeSet<Vec<u8>>) -> String {
     let style = EncodeConfig::new().set_line_ending(LineEnding::LF);
-    found.into_iter().map(|der| pem::encode_config(&Pem::new("CERTIFICATE", der), style)).collect()
+    let encode = |der| pem::encode_config(&Pem::new("CERTIFICATE", der), style);
+    certificates.into_iter().map(encode).collect()
 }
