@@ -26,6 +26,7 @@ use super::shared::Peer;
 use super::tunnel;
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Gateway, Requester};
+use crate::net::http::marks::has_proxys_mark;
 use crate::net::http::{Framing, IdlePool, Lease, LeasedResponse, Request};
 use crate::net::{Socket, Stream};
 use crate::target::Target;
@@ -163,6 +164,7 @@ impl Exchange<'_> {
             () = hung_up => return Err(tunnel::gone()),
         };
         let status = response.status();
+        routing.is_refused = !status.is_success() && has_proxys_mark(status, response.headers());
         let is_upgrade = status == StatusCode::SWITCHING_PROTOCOLS;
         let wrong = match status {
             StatusCode::PROXY_AUTHENTICATION_REQUIRED => Some("answered 407, as only a proxy may"),

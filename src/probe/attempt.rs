@@ -12,6 +12,7 @@ use crate::config::{Timeouts, Traffic};
 use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::gateway::{Destination, Gateway, Requester};
 use crate::net::http::client;
+use crate::net::http::marks::has_proxys_mark;
 use crate::net::{self, Stream};
 use crate::target::UrlParts;
 use crate::telemetry::RouteRecord;
@@ -133,7 +134,7 @@ impl Attempt {
         let (reply, _) = self.reply.as_ref()?;
         let is_open = || self.chain.as_ref().is_none_or(|(chain, _)| roots.may_be_proxys(chain));
         let author = match self.is_direct {
-            false if reply.has_proxys_mark() => Author::Proxy,
+            false if has_proxys_mark(reply.status, &reply.fields) => Author::Proxy,
             false if reply.may_be_block_page() && is_open() => Author::Unknown,
             _ => Author::Server,
         };

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt as _, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
+use crate::net::http::marks::says;
 use crate::target::without_secrets;
 use crate::text::excerpt;
 
@@ -47,27 +48,14 @@ impl Reply {
         Some(String::from_utf8_lossy(self.fields.get(name)?.as_bytes()).into_owned())
     }
 
-    fn says(&self, name: &str, word: &str) -> bool {
-        let mut values = self.fields.get_all(name).iter();
-        values.any(|it| String::from_utf8_lossy(it.as_bytes()).to_lowercase().contains(word))
-    }
-
-    pub(super) fn has_proxys_mark(&self) -> bool {
-        let is_signed = ["squid", "zscaler"].iter().any(|product| self.says("server", product));
-        self.fields.contains_key("x-squid-error")
-            || self.says("proxy-status", "error=")
-            || matches!(self.status.as_u16(), 407 | 511)
-            || (is_signed && !self.status.is_success())
-    }
-
     /// Whether it could be a block page. Those are for people to read, whereas an API refuses in
     /// JSON or XML, or says how to log in. Squid marks its own pages, so one that it only passes on
     /// is the server's.
     pub(super) fn may_be_block_page(&self) -> bool {
         let is_servers = self.fields.contains_key("www-authenticate")
             || self.fields.contains_key("docker-distribution-api-version")
-            || ["json", "/xml"].iter().any(|kind| self.says("content-type", kind))
-            || self.says("via", "squid");
+            || ["json", "/xml"].iter().any(|kind| says(&self.fields, "content-type", kind))
+            || says(&self.fields, "via", "squid");
         matches!(self.status.as_u16(), 401 | 403 | 451) && !is_servers
     }
 

@@ -43,6 +43,8 @@ pub struct RouteRecord {
     pub pac: Option<Result<String, String>>,
     /// The upstream that was tried last.
     pub upstream: Option<Arc<str>>,
+    /// Whether a proxy has answered a plain request with a page of its own.
+    pub is_refused: bool,
     /// A private address of a name that goes upstream. It is boxed, as few tunnels have one.
     pub private_address: Option<Box<IpAddr>>,
 }
@@ -103,7 +105,8 @@ fn metered(carried: Carried, unmetered: u64) -> Carried {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.note_in_history(matches!(&self.outcome, Some(Err(it)) if it.hop != Hop::Client));
+        let has_failed = matches!(&self.outcome, Some(Err(it)) if it.hop != Hop::Client);
+        self.note_in_history(has_failed || self.trail.is_refused);
         let carried = metered(self.carried, self.unmetered);
         if let Some(mut meter) = self.meter.take().map(|it| *it).or_else(|| self.new_meter()) {
             meter.advance(carried);

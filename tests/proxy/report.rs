@@ -45,6 +45,23 @@ fn only_what_went_upstream_is_listed_and_restarts_add_up() {
 }
 
 #[test]
+fn proxys_refusal_of_a_plain_request_is_a_failure_and_a_servers_is_not() {
+    let parent = Parent::scripted(|mut wire| {
+        while let Some(request) = wire.request() {
+            let is_denied = request.target.contains("denied");
+            let field = if is_denied { "X-Squid-Error: ERR_ACCESS_DENIED 0" } else { "Server: a" };
+            wire.respond("403 Forbidden", &[field], "");
+        }
+    });
+    let mut proxy = Proxy::builder().upstream(&parent).start();
+    proxy.get("http://denied.example/");
+    proxy.get("http://private.example/");
+    proxy.stop();
+
+    assert_eq!(counts(&proxy), json!({"denied.example:80": [1, 1], "private.example:80": [1, 0]}));
+}
+
+#[test]
 fn open_tunnel_is_stored_without_a_stop_and_leaves_no_thread_waiting() {
     let parent = Parent::accepting();
     let proxy = Proxy::builder().upstream(&parent).start();

@@ -5,6 +5,7 @@ pub mod client;
 mod framing;
 pub mod head;
 mod idle;
+pub mod marks;
 mod pool;
 mod request;
 
