@@ -2,7 +2,7 @@
 //!
 //! kubeadm and the installer of k3s copy the proxy variables of the shell that runs them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use super::machine::Machine;
@@ -10,7 +10,8 @@ use crate::config::{DEFAULT_LISTEN, Needs};
 use crate::net;
 use crate::node::paths::SERVICE_VARIABLES;
 use crate::node::proxy_variables::{PREFIXES, ProxyVariable, ProxyVariables};
-use crate::node::{docker, known_services, login, running, static_pod};
+use crate::node::{known_services, login, running, static_pod};
+use crate::text::listed;
 
 #[derive(Default)]
 pub struct Dependents {
@@ -25,20 +26,24 @@ impl Dependents {
     pub fn in_files(machine: &Machine) -> Self {
         let (mut found, listeners) = (Self::default(), &listeners(machine));
         let files = &mut machine.tree.files().hiding(SERVICE_VARIABLES);
-        for service in known_services::installed(machine.manager, files) {
+        // Every service counts, as setup itself advises giving the variables to those it leaves out.
+        let mut by_file = BTreeMap::<_, BTreeSet<_>>::new();
+        for service in machine.manager.services(files, |_| true) {
             for variables in PREFIXES.map(|prefix| ProxyVariables::of_service(&service, prefix)) {
                 for (variable, _) in pointers(&variables, listeners) {
-                    found.places.insert(format!(
-                        "{}, in {}",
-                        service.name,
-                        variable.file.display()
-                    ));
+                    let file = variable.file.display().to_string();
+                    by_file.entry(file).or_default().insert(service.name.clone());
                     found.services.insert(service.name.clone());
                 }
             }
         }
+        for (file, names) in by_file {
+            found.places.insert(format!("{}, in {file}", listed(names)));
+        }
         let mut others = login::proxy_variables(files);
-        others.push(docker::proxy_variables(files));
+        for name in known_services::RUNTIMES {
+            others.extend(known_services::overrides(name, files));
+        }
         for manifest in static_pod::manifests(files) {
             others.push(static_pod::proxy_variables(files, &manifest));
         }

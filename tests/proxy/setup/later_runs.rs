@@ -133,6 +133,8 @@ fn undo_keeps_firsthop_for_whatever_has_copied_its_address() {
         (K3S_ENV, "CONTAINERD_HTTP_PROXY=localhost:3128\n".into()),
         ("etc/docker/daemon.json", json!({"proxies": {"https-proxy": url}}).to_string()),
         ("etc/environment", format!("http_proxy={url}\n")),
+        ("etc/systemd/system/runner.service", format!("[Service]\nEnvironment=HTTP_PROXY={url}")),
+        ("var/snap/microk8s/current/args/containerd-env", format!("HTTPS_PROXY={url}\n")),
     ] {
         let node = Node::k3s().with(path, "");
         let before = node.snapshot();
