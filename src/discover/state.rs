@@ -7,14 +7,14 @@
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs, io, mem};
 
 use serde::{Deserialize, Serialize};
 
 use super::lock::Lock;
 use super::status::SourceStatus;
 use crate::config::{self, Config};
-use crate::node::facts::Knowledge;
+use crate::node::facts::{Fact, Knowledge};
 use crate::sys;
 use crate::text;
 
@@ -39,12 +39,16 @@ pub struct State<'a> {
     #[serde(default)]
     pub status: Vec<SourceStatus>,
     pub sources: Cow<'a, Knowledge>,
+    /// The [`Fact::ProxiedServer`]s, while they are on disk. The first release passes over a field
+    /// that it does not know, but would take such a fact among the `sources` for damage.
+    #[serde(default, skip_serializing_if = "Knowledge::is_empty")]
+    proxied: Knowledge,
 }
 
 impl<'a> State<'a> {
     pub fn new(sources: &'a Knowledge, follows_nodes: bool, status: Vec<SourceStatus>) -> Self {
         let (api_server, first_list_pending, locked) = (None, false, false);
-        let sources = Cow::Borrowed(sources);
+        let (sources, proxied) = split_off_proxied(sources);
         Self {
             version: VERSION,
             follows_nodes,
@@ -53,13 +57,34 @@ impl<'a> State<'a> {
             locked,
             status,
             sources,
+            proxied,
         }
     }
 
     /// An error of the kind `InvalidData` means that the bytes are to blame.
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
-        sys::state::parse(bytes, VERSION)
+        let mut state: Self = sys::state::parse(bytes, VERSION)?;
+        for (source, facts) in mem::take(&mut state.proxied) {
+            state.sources.to_mut().entry(source).or_default().merge(facts);
+        }
+        Ok(state)
     }
+}
+
+/// Copies nothing unless there is such a fact, which is rare.
+fn split_off_proxied(sources: &Knowledge) -> (Cow<'_, Knowledge>, Knowledge) {
+    let is_proxied = |fact: &Fact| matches!(fact, Fact::ProxiedServer(_));
+    let (mut rest, mut proxied) = (Cow::Borrowed(sources), Knowledge::new());
+    if sources.values().any(|facts| facts.iter().any(is_proxied)) {
+        for (source, facts) in rest.to_mut() {
+            for (from, facts) in &mut facts.0 {
+                for fact in facts.extract_if(.., |fact| is_proxied(fact)) {
+                    proxied.entry(source.clone()).or_default().add(from, [fact]);
+                }
+            }
+        }
+    }
+    (rest, proxied)
 }
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {

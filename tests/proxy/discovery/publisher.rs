@@ -76,3 +76,27 @@ fn publisher_that_cannot_write_is_not_in_step_until_it_can() {
     eventually("it is in step again", || in_step(&proxy) == [true, false, true]);
     assert!(is_direct(&proxy, 2));
 }
+
+#[test]
+fn proxied_server_is_stored_where_the_first_release_passes_over_it() {
+    let fixture = include_str!("../../seeds/state/cluster-proxied.json");
+    let parent = Parent::accepting();
+    let answer = node(&parent).file(PUBLISHED, fixture).explain("192.0.2.1:6443");
+    assert_eq!(answer["route"], "upstream", "{answer}");
+    assert_mentions(answer["origin"].as_str().unwrap(), &["server in /etc/k3s.env"]);
+
+    let unit = "[Service]\nEnvironmentFile=/etc/k3s.env\nExecStart=/usr/bin/k3s agent";
+    let variables = "K3S_URL=https://192.0.2.1:6443\nK3S_AGENT_HTTP_PROXY_ALLOWED=true";
+    let agent = node(&parent)
+        .file("root/etc/systemd/system/k3s-agent.service", unit)
+        .file("root/etc/k3s.env", variables)
+        .file(PUBLISHED, r#"{"version":1,"sources":{}}"#);
+    let _publisher = Publisher::start(&agent);
+    let published = || fs::read_to_string(agent.path(PUBLISHED)).unwrap();
+    eventually("the server is published", || published().contains("192.0.2.1"));
+
+    let parse = |text: &str| serde_json::from_str::<Value>(text).unwrap();
+    let (published, fixture) = (parse(&published()), parse(fixture));
+    assert_eq!(published["proxied"], fixture["proxied"]);
+    assert!(!published["sources"].to_string().contains("proxied_server"), "{published}");
+}
