@@ -1,6 +1,6 @@
 //! `service.no-proxy`: which of the cluster's nodes, networks and domains a `NO_PROXY` misses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -78,6 +78,7 @@ impl<'a> ClusterMembers<'a> {
         let mut findings = Vec::from_iter(webhooks(program, variable));
         if firsthop.is_named_by(&variable) {
             findings.extend(self.nodes(program, variable));
+            findings.extend(self.proxied_servers(program));
             if !findings.is_empty() {
                 return findings;
             }
@@ -127,6 +128,23 @@ impl<'a> ClusterMembers<'a> {
                 entries.join(","),
             ),
         ))
+    }
+
+    /// An agent that was set up before it named its servers has them within the private ranges.
+    fn proxied_servers(&self, program: &Program) -> Option<Finding> {
+        let (name, list) = (program.name(), program.no_proxy());
+        let rules = self.learned.rules.iter().filter(|rule| rule.action == Action::Upstream);
+        let covered = rules.filter(|rule| list.includes(&rule.pattern));
+        let servers: BTreeSet<_> = covered.map(|rule| rule.pattern.to_string()).collect();
+        (program.kind == ProgramKind::Rancher && !servers.is_empty()).then(|| {
+            Check::ServiceBypass.warning(
+                format_args!(
+                    "{name} is meant to reach {} by the proxy, but its NO_PROXY sends that direct",
+                    listed(&servers)
+                ),
+                "take out any entry of your own that covers it, and run `firsthop setup` again",
+            )
+        })
     }
 
     /// Each Node's names and addresses, by the rules that they have given.

@@ -102,6 +102,24 @@ fn node_that_a_server_would_dial_through_firsthop_is_named() {
 }
 
 #[test]
+fn agent_whose_list_covers_a_server_that_is_behind_the_proxy_is_named() {
+    let parent = Parent::accepting();
+    let proxy = Proxy::builder().upstream(&parent).start();
+    let with = |list| {
+        let variables = format!(
+            "K3S_URL=https://192.0.2.1:6443\nK3S_AGENT_HTTP_PROXY_ALLOWED=true\n\
+             HTTPS_PROXY=http://{}\nNO_PROXY={list}",
+            proxy.address
+        );
+        let host = discovering().flag("--upstream", format!("http://{}", closed_port()));
+        doctor(&k3s_with(host, "agent", variables).flag("--listen", proxy.address), &[])
+    };
+
+    with("192.0.2.0/24").has("warning", "service.bypass", &["192.0.2.1 by the proxy"]);
+    with("192.0.2.2/31").lacks("service.bypass");
+}
+
+#[test]
 fn api_server_that_sends_webhooks_to_firsthop_is_an_error() {
     let proxy = Proxy::builder().start();
     let with = |list| {
