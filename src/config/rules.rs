@@ -64,7 +64,7 @@ impl Rules {
         let place = Place::Setting(variable.into());
         for entry in list::parse(list) {
             let meaning = entry.meaning.and_then(|meaning| match meaning {
-                Meaning::Pattern(pattern) if has_upstream && pattern == Hosts::All.into() => {
+                _ if has_upstream && entry.is_catch_all => {
                     Err("`*` would send nothing to the configured upstream".into())
                 }
                 meaning => Ok(meaning),

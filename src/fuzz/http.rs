@@ -58,9 +58,8 @@ fn socks4(bytes: &[u8], cut: usize) {
     match socks4::parse(bytes) {
         Ok(Some((target, length))) => {
             assert_canonical(&target);
-            assert_ends_at(length, bytes, cut, |bytes| {
-                socks4::parse(bytes).ok().map(|request| request.map(|(_, length)| length))
-            });
+            assert!(matches!(socks4::parse(&bytes[..cut.min(length - 1)]), Ok(None)));
+            assert_eq!(socks4::parse(&bytes[..length]).ok().flatten(), Some((target, length)));
         }
         Ok(None) => assert!(bytes.len() < 8 + 2 * 256, "a request has a bound"),
         Err(failure) => assert_one_line(&failure.to_string()),

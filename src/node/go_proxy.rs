@@ -83,7 +83,7 @@ impl NoProxy {
             Hosts::Exact(name) => named(name),
             Hosts::Domain(name) => named(name) || below(name),
             Hosts::Subdomains(name) => below(name),
-            Hosts::Glob(glob) => glob.example().is_some_and(|host| self.covers(&host, *port)),
+            Hosts::Glob(glob) => glob.example().is_some_and(|name| named(&name)),
             Hosts::Net(net) if net.prefix_len() == net.max_prefix_len() => {
                 self.covers(&Host::Ip(net.addr()), *port)
             }

@@ -1,29 +1,26 @@
-//! A pattern in which `*` stands for any text, dots included, and `?` for one character.
+//! Patterns in which `*` stands for any text and `?` for one character.
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use ipnet::{IpNet, Ipv4Net};
 use wildcard::Wildcard;
 
-use crate::target::{Host, Invalid, Name};
+use crate::target::Name;
 
 pub const WILDCARDS: [char; 2] = ['*', '?'];
 
-/// It is in lower case, and has at least one wildcard.
+/// The most networks that one glob of addresses may stand for.
+const MAX_NETWORKS: usize = 4096;
+
+/// A glob of names, in lower case. Its `*` takes dots too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Glob(Arc<str>);
 
 impl Glob {
     pub fn matches(&self, host: &str) -> bool {
-        Wildcard::new(self.0.as_bytes()).is_ok_and(|glob| glob.is_match(host.as_bytes()))
-    }
-
-    /// Whether it is written in numbers, as `10.*.3.4` is. It then matches IPv4 addresses and no
-    /// name, and any other glob matches names and no address.
-    pub fn is_for_addresses(&self) -> bool {
-        let mut fixed = self.0.chars().filter(|c| *c != '.' && !WILDCARDS.contains(c)).peekable();
-        fixed.peek().is_some() && fixed.all(|c| c.is_ascii_digit())
+        matches(&self.0, host)
     }
 
     /// The domain in which all of its matches lie, if there is one.
@@ -36,10 +33,42 @@ impl Glob {
         self.0.matches(|c| c != '*').count().try_into().unwrap_or(u8::MAX)
     }
 
-    /// A host that it matches.
-    pub fn example(&self) -> Option<Host> {
-        self.0.replace(WILDCARDS, if self.is_for_addresses() { "1" } else { "a" }).parse().ok()
+    /// A name that it matches.
+    pub fn example(&self) -> Option<Name> {
+        self.0.replace(WILDCARDS, "a").parse().ok()
     }
+}
+
+/// The networks that a glob of IPv4 addresses stands for, such as `172.2?.*` or `10.*.3.4`. They
+/// then take their place among all other networks, so such a glob needs no precedence of its own.
+pub fn networks(glob: &str) -> Result<Vec<IpNet>, &'static str> {
+    let parts: Vec<_> = glob.split('.').collect();
+    if parts.len() > 4 || (parts.len() < 4 && !glob.ends_with('*')) {
+        return Err("an IPv4 address has four numbers");
+    }
+    let fixed = parts.iter().rposition(|part| *part != "*").map_or(0, |last| last + 1);
+    let mut networks = vec![Ipv4Net::default()];
+    for (index, part) in parts[..fixed].iter().enumerate() {
+        let values: Vec<_> = (0..=u8::MAX).filter(|it| matches(part, &it.to_string())).collect();
+        match values.len() * networks.len() {
+            0 => return Err("no number from 0 to 255 fits one of its parts"),
+            1..=MAX_NETWORKS => {}
+            _ => return Err("it stands for more than 4096 networks"),
+        }
+        let narrowed = |network: &Ipv4Net, value| {
+            let mut octets = network.addr().octets();
+            octets[index] = value;
+            Ipv4Net::new_assert(octets.into(), network.prefix_len() + 8)
+        };
+        networks = (networks.iter())
+            .flat_map(|network| values.iter().map(|&value| narrowed(network, value)))
+            .collect();
+    }
+    Ok(Ipv4Net::aggregate(&networks).into_iter().map(IpNet::V4).collect())
+}
+
+fn matches(glob: &str, text: &str) -> bool {
+    Wildcard::new(glob.as_bytes()).is_ok_and(|glob| glob.is_match(text.as_bytes()))
 }
 
 impl FromStr for Glob {
@@ -49,13 +78,13 @@ impl FromStr for Glob {
         if !text.is_ascii() {
             return Err("beside a wildcard, write a name in its `xn--` form".into());
         }
-        let text = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
-        let glob = Self(if text.starts_with('.') { format!("*{text}") } else { text }.into());
-        let is_octet = |part: &str| part.contains(WILDCARDS) || part.parse::<u8>().is_ok();
-        if glob.is_for_addresses() {
-            let is_sound = glob.0.split('.').count() <= 4 && glob.0.split('.').all(is_octet);
-            return is_sound.then_some(glob).ok_or_else(|| Invalid::Address.to_string());
+        // Without its dot, `*.` would read as `*`, which is no glob.
+        let text = text.strip_suffix('.').filter(|it| *it != "*").unwrap_or(text);
+        if text.ends_with('.') || text.contains(':') {
+            return Err("a wildcard may stand only in a name or an IPv4 address".into());
         }
+        let text = text.to_ascii_lowercase();
+        let glob = Self(if text.starts_with('.') { format!("*{text}") } else { text }.into());
         let example = glob.0.replace(WILDCARDS, "a").parse::<Name>();
         example.map(|_| glob).map_err(|why| why.to_string())
     }

@@ -3,7 +3,6 @@
 //! A glob is filed under the domain that ends it, so only names in that domain are compared with it.
 
 use std::cmp::Reverse;
-use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -25,7 +24,6 @@ pub struct Index {
     nets: HashMap<IpNet, Bucket>,
     /// The prefix lengths in `nets`, longest first, for IPv4 and for IPv6.
     lengths: [Vec<u8>; 2],
-    address_globs: Bucket,
     all: Bucket,
 }
 
@@ -37,7 +35,6 @@ impl Index {
             Hosts::Exact(name) | Hosts::Domain(name) | Hosts::Subdomains(name) => {
                 self.names.entry(name.clone()).or_insert_with(|| Vec::with_capacity(1))
             }
-            Hosts::Glob(glob) if glob.is_for_addresses() => &mut self.address_globs,
             Hosts::Glob(glob) => match glob.domain() {
                 Some(domain) => self.names.entry(domain).or_default(),
                 None => &mut self.name_globs,
@@ -55,7 +52,7 @@ impl Index {
     }
 
     pub fn has_nets(&self) -> bool {
-        !self.nets.is_empty() || !self.address_globs.is_empty()
+        !self.nets.is_empty()
     }
 
     pub fn has_ipv6_nets(&self) -> bool {
@@ -72,7 +69,17 @@ impl Index {
                 _ => true,
             })
         });
-        let listed = listed.or_else(|| globs_for(&self.name_globs, name.clone(), port).next());
+        // A glob with no domain is no more or less specific than a domain, so between two of the
+        // user's rules it is a tie, which `never_bypass` wins.
+        let matches = |rule: &&Arc<Rule>| matches!(&rule.pattern.hosts, Hosts::Glob(it) if it.matches(name.as_str()));
+        let listed = match (listed, on_port(&self.name_globs, port).find(matches)) {
+            (Some(listed), Some(glob))
+                if glob.action < listed.action && glob.origin.rank() == listed.origin.rank() =>
+            {
+                Some(glob)
+            }
+            (listed, glob) => listed.or(glob),
+        };
         // `localhost` has a built-in rule of its own, which `<-loopback>` takes back.
         let applies = |rule: &&Arc<Rule>| rule.origin != Origin::BuiltIn || !name.is_localhost();
         listed.or_else(|| name.is_dotless().then(|| on_port(&self.dotless, port).find(applies))?)
@@ -84,7 +91,6 @@ impl Index {
             .iter()
             .filter_map(move |&length| self.nets.get(&IpNet::new(address, length).ok()?.trunc()))
             .flat_map(move |bucket| on_port(bucket, port))
-            .chain(globs_for(&self.address_globs, address, port).filter(move |_| address.is_ipv4()))
     }
 
     /// The rules for the smallest network that holds `address`, on whichever port.
@@ -109,12 +115,6 @@ pub fn precedence(rule: &Rule) -> (Reverse<u8>, bool, u8, Action) {
         _ => 0,
     };
     (Reverse(length), rule.pattern.port.is_none(), rule.origin.rank(), rule.action)
-}
-
-fn globs_for(globs: &Bucket, host: impl Display, port: u16) -> impl Iterator<Item = &Arc<Rule>> {
-    on_port(globs, port).filter(
-        move |rule| matches!(&rule.pattern.hosts, Hosts::Glob(it) if it.matches(&host.to_string())),
-    )
 }
 
 fn on_port(bucket: &Bucket, port: u16) -> impl Iterator<Item = &Arc<Rule>> {

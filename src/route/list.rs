@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use ipnet::{IpNet, IpSubnets, Ipv4Net, Ipv4Subnets, Ipv6Subnets};
 
-use super::glob::WILDCARDS;
+use super::glob::{self, WILDCARDS};
 use super::rule::{Hosts, Pattern};
 use crate::target::{Host, UrlParts, split_port, without_login};
 
@@ -14,6 +14,8 @@ use crate::target::{Host, UrlParts, split_port, without_login};
 pub struct Entry {
     pub span: Range<usize>,
     pub meaning: Result<Meaning, String>,
+    /// Whether it is nothing but wildcards, as `*` and `*.*` are, and so matches nearly every target.
+    pub is_catch_all: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -33,7 +35,12 @@ pub fn parse(list: &str) -> impl Iterator<Item = Entry> {
         let start = word.as_ptr().addr() - list.as_ptr().addr();
         let (good, bad) = meanings(word).map_or_else(|why| (vec![], Some(why)), |all| (all, None));
         let meanings = good.into_iter().map(Ok).chain(bad.map(Err));
-        meanings.map(move |meaning| Entry { span: start..start + word.len(), meaning })
+        let is_catch_all = word.contains('*') && word.chars().all(|c| "*?.".contains(c));
+        meanings.map(move |meaning| Entry {
+            span: start..start + word.len(),
+            meaning,
+            is_catch_all,
+        })
     })
 }
 
@@ -59,7 +66,10 @@ fn patterns(word: &str, meaning: fn(Pattern) -> Meaning) -> Result<Vec<Meaning>,
     let all = match (address, bounds(rest)) {
         (Some(address), _) => vec![Hosts::Net(network(address, rest)?)],
         (None, Some(bounds)) => range(bounds)?.map(canonical).map(Hosts::Net).collect(),
-        (None, None) => vec![hosts(rest)?],
+        (None, None) => match addresses(rest.strip_suffix('.').unwrap_or(rest)) {
+            Some(networks) => networks?.into_iter().map(Hosts::Net).collect(),
+            None => vec![hosts(rest)?],
+        },
     };
     Ok(all.into_iter().map(|hosts| meaning(Pattern { hosts, port })).collect())
 }
@@ -71,11 +81,8 @@ fn hosts(word: &str) -> Result<Hosts, String> {
     if word.eq_ignore_ascii_case("<local>") {
         return Ok(Hosts::Dotless);
     }
-    if let Some(network) = wildcard_network(word.strip_suffix('.').unwrap_or(word)) {
-        return network.map(Hosts::Net);
-    }
     // Those who write `*example.com` mean the domain, and not `badexample.com` as well.
-    let is_domain = |it: &&str| !it.starts_with(['-', '_']) && it.contains(char::is_alphabetic);
+    let is_domain = |it: &&str| !it.starts_with(['-', '_']);
     let plain = word.strip_prefix('*').filter(is_domain).unwrap_or(word);
     let hosts = match plain.strip_prefix('.') {
         _ if plain.contains(WILDCARDS) => return word.parse().map(Hosts::Glob),
@@ -86,28 +93,23 @@ fn hosts(word: &str) -> Result<Hosts, String> {
     hosts.map_err(|why| why.to_string())
 }
 
-/// Reads `10.1.2.3`, `10.*`, `192.168.*.*` and `*.*.*.*`, and gives `None` for any other shape.
-fn wildcard_network(word: &str) -> Option<Result<IpNet, String>> {
-    if word == "*.*.*.*" {
-        return Some(Ok(Ipv4Net::default().into()));
-    }
-    let fixed = word.trim_end_matches(".*");
-    let octets = fixed.split('.').count();
-    let is_numeric = fixed.starts_with(|c: char| c.is_ascii_digit())
-        && fixed.chars().all(|c| c.is_ascii_digit() || c == '.');
+/// Reads `10.1.2.3`, `10.*`, `172.2?.*` and `*.*.*.*`, and gives `None` for what is no IPv4 address.
+fn addresses(word: &str) -> Option<Result<Vec<IpNet>, String>> {
+    let has_number = word == "*.*.*.*" || word.contains(|c: char| c.is_ascii_digit());
+    let is_numeric = has_number && word.chars().all(|c| "0123456789.*?".contains(c));
     is_numeric.then(|| match word.split('.').count() {
-        5.. => Err("an IPv4 address has four numbers".into()),
-        ..=3 if fixed == word => {
+        ..=3 if !word.contains(WILDCARDS) => {
             Err(format!("an IPv4 address has four numbers; for a range write `{word}.*`"))
         }
-        _ => network(fixed, &(8 * octets).to_string()),
+        _ if word.contains(WILDCARDS) => Ok(glob::networks(word)?),
+        _ => Ok(vec![network(word, "32")?]),
     })
 }
 
 /// The ends of what has the shape of a range: `10.0.0.1-10.0.0.9`, `10.0.0.1-9` or `10.0.1-5.*`.
 fn bounds(word: &str) -> Option<[String; 2]> {
     let (first, last) = word.split_once('-')?;
-    let is_ipv4 = first.contains('.') && word.chars().all(|c| "0123456789.*-".contains(c));
+    let is_ipv4 = word.split('.').count() >= 4 && word.chars().all(|c| "0123456789.*-".contains(c));
     if word.contains(':') || (is_ipv4 && word.split('.').count() > 4) {
         return Some([first.into(), last.into()]);
     }

@@ -49,6 +49,8 @@ fn other_tools_entries_mean_what_their_authors_meant() {
         ("*-Prod.corp.example.:443", "*-prod.corp.example:443"),
         (".corp.*", "*.corp.*"),
         ("*.*.*.*", "0.0.0.0/0"),
+        ("172.2?.*", "172.20.0.0/14 172.24.0.0/14 172.28.0.0/15"),
+        ("10.1-2", "10.1-2"),
         ("10.0.0.1-10.0.0.8", "10.0.0.1 10.0.0.2/31 10.0.0.4/30 10.0.0.8"),
         ("10.0.0.4-7:22", "10.0.0.4/30:22"),
         ("172.16-31.*.*", "172.16.0.0/12"),
@@ -64,7 +66,7 @@ fn other_tools_entries_mean_what_their_authors_meant() {
 #[test]
 fn entries_that_mean_nothing_are_errors() {
     for typed in
-        "10.0.0.0/33 192.168 . a/b 300.*.1 1.2.3.*.5 a*..b bü*.example a[b]* 10.0.0.9-10.0.0.1 \
+        "10.0.0.0/33 192.168 . a/b 300.*.1.1 192.168.1? *.*.*.1 *. fd00:* 1.2.3.*.5 a*..b bü*.example a[b]* 10.0.0.9-10.0.0.1 \
         10.0.0.1-::1 10.0.0.1-300 10.0.1-5.7 10.*.1-5.* 10.0.0.1-"
             .split(' ')
     {
@@ -77,7 +79,7 @@ fn globs_match_names_or_addresses_and_the_most_specific_rule_wins() {
     let direct = "*-prod.corp.example, db?.lab.*, **shop.example, *corp.test, 10.*.3.4, 172.2?.*, \
         a*.x.example";
     let upstream = ".corp.example, web-prod.corp.example, a*-prod.corp.example, db1.lab.test, \
-        172.21.0.0/16, *b.x.example";
+        172.21.0.0/16, **b.x.example, vault.*, *.svc*";
     let [direct, upstream] = [(direct, Action::Direct), (upstream, Action::Upstream)]
         .map(|(list, action)| rules(list, action, &user()));
     let table = Table::new([direct, upstream].concat(), true);
@@ -100,6 +102,8 @@ fn globs_match_names_or_addresses_and_the_most_specific_rule_wins() {
         ("172.21.1.1", false),
         ("172.20.example.com", false),
         ("ab.x.example", false),
+        ("vault.corp.test", false),
+        ("web.default.svc", true),
     ] {
         assert_eq!(way(&table, Client::Local, target, &[]) == DIRECT, is_direct, "{target}");
     }
@@ -264,7 +268,7 @@ proptest! {
     fn a_printed_list_reads_back_whatever_stands_between_its_entries(
         entries in proptest::collection::vec((any_pattern(), "[,;| \t\n\"']{1,3}"), 0..8),
     ) {
-        let text: String = entries.iter().map(|(p, gap)| format!("{p}{gap}a*b{gap}")).collect();
+        let text: String = entries.iter().map(|(p, gap)| format!("{p}{gap}a*..b{gap}")).collect();
         let text = text.to_uppercase();
         let read: Vec<_> = list::parse(&text).filter_map(|entry| entry.meaning.ok()).collect();
         let written: Vec<_> = entries.into_iter().map(|(p, _)| Meaning::Pattern(p)).collect();

@@ -141,7 +141,7 @@ pub fn within_limit(entries: Vec<String>) -> (Vec<String>, Vec<String>) {
 
 /// The `bypass` rule that the entry is carried over as. setup adds no entry that has none.
 fn rule_for(entry: &str) -> Option<String> {
-    match list::parse(entry).next()?.meaning.ok()? {
+    match list::parse(entry).find(|it| !it.is_catch_all)?.meaning.ok()? {
         Meaning::Pattern(it) | Meaning::Url(it) if it != Hosts::All.into() => Some(it.to_string()),
         _ => None,
     }

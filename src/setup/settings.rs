@@ -14,7 +14,6 @@ use crate::command::Error;
 use crate::config::{Config, Flags, Listen, PacSource};
 use crate::node::overruled::built_in_list;
 use crate::node::proxy_variables::ProxyVariables;
-use crate::route::Hosts;
 use crate::route::list::{self, Meaning};
 use crate::target::without_login;
 
@@ -107,9 +106,7 @@ impl ConfigDropIn {
         for variables in present {
             for entry in variables.lists().flat_map(|it| list::parse(it.value)) {
                 let why = match entry.meaning {
-                    Ok(Meaning::Pattern(pattern)) if pattern == Hosts::All.into() => {
-                        "`*` would send nothing to the upstream".into()
-                    }
+                    _ if entry.is_catch_all => "`*` would send nothing to the upstream".into(),
                     Ok(Meaning::Pattern(pattern) | Meaning::Url(pattern)) => {
                         carried.push(pattern.to_string());
                         continue;

@@ -104,16 +104,20 @@ fn headers_add_and_replace_fields_toward_their_upstream_alone() {
 
 #[test]
 fn the_values_of_headers_never_show() {
-    let parent = Parent::answering("HTTP/1.1 403 Bad token hunter2\r\n\r\n");
-    let builder = entry(&parent, "headers = { X-Token = 'hunter2' }");
+    let parent =
+        Parent::answering("HTTP/1.1 403 Bad token hunter2-long\r\nContent-Length: 0\r\n\r\n");
+    let builder = entry(&parent, "headers = { X-Token = 'hunter2-long' }");
     let mut proxy = builder.start();
 
     let refusal = proxy.connect(OUTSIDE);
 
-    assert_eq!(refusal.status, 403);
+    let plain = proxy.get("http://a.example/");
+
+    assert_eq!((refusal.status, plain.status), (403, 403));
     let checked = builder.run(&["check", "--json"]).success().to_owned();
     assert!(checked.contains("X-Token"), "{checked}");
-    let mut shown = [refusal.line.clone(), refusal.text(), proxy.stop(), checked].concat();
+    let mut shown =
+        [plain.line.clone(), refusal.line.clone(), refusal.text(), proxy.stop(), checked].concat();
     for (headers, cause) in [
         ("{ Host = 'hunter2' }", "itself"),
         ("{ 'X Token' = 'hunter2' }", "one word"),
@@ -144,6 +148,16 @@ fn globs_and_ranges_from_other_tools_lists_route_and_admit() {
         assert_eq!(builder.explain(target)["route"], route, "{target}");
     }
     assert!(builder.run(&["check", "--json"]).success().contains(r#""allow":["0.0.0.0/0"]"#));
+}
+
+#[test]
+fn an_inherited_glob_that_matches_everything_is_ignored_as_a_star_is() {
+    let parent = Parent::accepting();
+    let builder = Proxy::builder().upstream(&parent).env("NO_PROXY", "*.*,**,*.*.*.*");
+
+    for target in ["a.example", "192.0.2.1"] {
+        assert_eq!(builder.explain(target)["route"], "upstream", "{target}");
+    }
 }
 
 #[test]

@@ -60,7 +60,12 @@ impl Probe {
         let user = user.map_or("this host's ticket".into(), |user| format!("`{user}`"));
         let credentials = match &self.accepted {
             Err(failure) if failure.cause == Cause::Credentials => {
-                let fix = format!("give the right user and password at {place}");
+                let fix = match proxy.settings.credentials.auth {
+                    Auth::Auto if self.offered.is_empty() => {
+                        format!("set auth = \"basic\", with a user and a password, at {place}")
+                    }
+                    _ => format!("give the right user and password at {place}"),
+                };
                 let refusal =
                     self.is_usable(proxy).then(|| Check::UpstreamCredentials.error(failure, fix));
                 return schemes.into_iter().chain(refusal).collect();

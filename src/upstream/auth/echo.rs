@@ -7,7 +7,7 @@ use percent_encoding::percent_decode;
 pub const HIDDEN: &str = "(hidden: it repeats our credentials)";
 
 /// So many characters of a token in a row are no accident.
-const PIECE: usize = 8;
+pub const PIECE: usize = 8;
 /// How much of a token is looked for. One that is cut short still has its beginning.
 const MAX_SEARCHED: usize = 128;
 

@@ -181,8 +181,10 @@ impl<'a> Handshake<'a> {
     /// Takes our credentials out of the head of a response. A client's response may be an origin's,
     /// and must not change for a mere likeness; one to a request of our own may be quoted.
     pub fn hide_echoes<B>(&self, response: &mut http::Response<B>, is_own: bool) {
-        let Some(token) = self.proof.as_ref().map(echo::token) else { return };
-        let is_echo = |text: &[u8]| echo::holds(text, token) || (is_own && self.is_hinted_in(text));
+        let secrets = || self.proof.iter().map(echo::token).chain(self.header_values());
+        let is_echo = |text: &[u8]| {
+            secrets().any(|secret| echo::holds(text, secret)) || (is_own && self.is_hinted_in(text))
+        };
         for value in response.headers_mut().values_mut().filter(|it| is_echo(it.as_bytes())) {
             *value = HeaderValue::from_static(echo::HIDDEN);
         }
@@ -192,12 +194,17 @@ impl<'a> Handshake<'a> {
         }
     }
 
+    /// The configured values that can be told from a coincidence.
+    fn header_values(&self) -> impl Iterator<Item = &[u8]> {
+        let values = self.auth.headers.0.iter().map(|it| it.value.as_bytes());
+        values.filter(|value| value.len() >= echo::PIECE)
+    }
+
     fn is_hinted_in(&self, text: &[u8]) -> bool {
         let keys = self.auth.account.as_ref().and_then(|account| account.keys());
         let password = keys.as_ref().map_or("", |keys| keys.password.expose_secret());
         let fields = [keys.as_ref().map(|keys| &keys.basic), self.proof.as_ref()];
-        let configured = self.auth.headers.0.iter().map(|it| it.value.as_bytes());
-        let tokens = fields.into_iter().flatten().map(echo::token).chain(configured);
+        let tokens = fields.into_iter().flatten().map(echo::token).chain(self.header_values());
         echo::resembles(text, password.as_bytes(), tokens)
     }
 
