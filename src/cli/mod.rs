@@ -1,6 +1,7 @@
 //! The command line: one file for each command.
 
 mod check;
+mod connect;
 mod discover;
 mod doctor;
 mod env;
@@ -43,6 +44,7 @@ enum Command {
     Check(check::Check),
     Env(env::Env),
     Exec(exec::Exec),
+    Connect(connect::Connect),
     Discover(discover::Discover),
     Status(status::Status),
     Report(report::Report),
@@ -67,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Check(command) => command.run(&sources),
         Command::Env(command) => command.run(&sources),
         Command::Exec(command) => command.run(sources),
+        Command::Connect(command) => command.run(&sources),
         Command::Discover(command) => command.run(&sources),
         Command::Status(command) => command.run(&sources),
         Command::Report(command) => command.run(&sources),

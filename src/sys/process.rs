@@ -10,6 +10,13 @@ use std::sync::Once;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+/// Shows the reader of standard output its end, while this process goes on.
+pub fn close_stdout() -> io::Result<()> {
+    // It may be a socket that is standard input too, which closing would leave open.
+    _ = rustix::net::shutdown(io::stdout(), rustix::net::Shutdown::Write);
+    Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
+}
+
 /// Whether the C library is linked in. No `cfg` can tell: `packaging/static` only links anew.
 pub fn is_static() -> bool {
     // SAFETY: it only reads what the kernel passed, here the address of the dynamic loader.

@@ -5,6 +5,7 @@
 mod auth;
 mod clients;
 mod commands;
+mod connect;
 mod corporate_ca;
 mod dialects;
 mod discovery;
