@@ -11,6 +11,8 @@ use serde_json::{Map, Value};
 use crate::command::{Error, Sources, print, warn};
 use crate::config::{self, Config, Needs};
 use crate::net::tls::{CA_FILE, files};
+use crate::node::files::Files;
+use crate::node::kubeconfig::{ClusterEntry, Contexts};
 use crate::sys::file;
 use crate::text;
 
@@ -20,27 +22,66 @@ const LARGEST: usize = 64 << 20;
 /// Let kubectl use HTTPS_PROXY=https://..., by adding the listener's CA to a kubeconfig
 ///
 /// kubectl checks a proxy's certificate against the cluster's CA alone, so the listener's CA is
-/// appended to that of the current context's cluster. The kubeconfig is --kubeconfig, else the
-/// first in $KUBECONFIG, else ~/.kube/config. An http:// proxy needs none of this.
+/// appended to that, in the file that defines the cluster. The files are --kubeconfig, else all in
+/// $KUBECONFIG, else ~/.kube/config. An http:// proxy needs none of this.
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  firsthop trust && HTTPS_PROXY=https://127.0.0.1:3128 kubectl get nodes"
 )]
-pub struct Trust {}
+pub struct Trust {
+    /// Change this context's cluster, in place of the current one's
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// Change every context's cluster
+    #[arg(long, conflicts_with = "context")]
+    all: bool,
+}
 
 impl Trust {
     pub(super) fn run(self, sources: &Sources) -> Result<ExitCode, Error> {
         let config = sources.load(Needs::Settings)?;
-        let listed = || sources.environment.get("KUBECONFIG")?.split(':').next();
-        let usual = || Some(Path::new(sources.environment.get("HOME")?).join(".kube/config"));
-        let path =
-            sources.flags.kubeconfig.as_deref().or_else(listed).map(PathBuf::from).or_else(usual);
-        let path = path.ok_or_else(|| config::Error::new("name a kubeconfig with --kubeconfig"))?;
-
+        let paths = match &sources.flags.kubeconfig {
+            Some(path) => vec![path.into()],
+            None => sources.environment.kubeconfigs(),
+        };
+        if paths.is_empty() {
+            return Err(config::Error::new("name a kubeconfig with --kubeconfig").into());
+        }
         let ca = listener_ca(&config, sources.flags.state_dir.is_some()).map_err(Error::Failed)?;
-        let done =
-            add(&path, &ca).map_err(|why| Error::Failed(format!("{}: {why}", path.display())))?;
-        print(&format!("{}: {done}\n", path.display()))
+        let mut failures = Vec::new();
+        for ClusterEntry { name, file, .. } in self.clusters(&paths).map_err(Error::Failed)? {
+            let which = self.all.then(|| format!(", cluster {}", name.escape_debug()));
+            let subject = format!("{}{}", file.display(), which.unwrap_or_default());
+            match add(&file, &name, &ca) {
+                Ok(done) => _ = print(&format!("{subject}: {done}\n"))?,
+                Err(why) => failures.push(format!("{subject}: {why}")),
+            }
+        }
+        match failures.is_empty() {
+            true => Ok(ExitCode::SUCCESS),
+            false => Err(Error::Failed(failures.join("\nerror: "))),
+        }
+    }
+
+    /// The clusters to change, of which there is at least one.
+    fn clusters(&self, paths: &[PathBuf]) -> Result<Vec<ClusterEntry>, String> {
+        let mut files = Files::under(Path::new("/"));
+        let contexts = Contexts::read(&mut files, paths);
+        // A file that cannot be read may define the same names as a later one.
+        if let Some(problem) = files.take_problems().first() {
+            return Err(problem.to_string());
+        }
+        let chosen = match self.context.as_ref().or(contexts.current.as_ref()) {
+            _ if !paths.iter().any(|path| path.exists()) => Err("there is no such file".into()),
+            _ if self.all && contexts.clusters().next().is_some() => {
+                Ok(contexts.clusters().cloned().collect())
+            }
+            _ if self.all => Err("no context has a cluster".into()),
+            Some(context) => contexts.cluster_of(context).map(|it| vec![it.clone()]),
+            None => Err("there is no current context; give --context or --all".into()),
+        };
+        let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+        chosen.map_err(|why| format!("{}: {why}", paths.join(", ")))
     }
 }
 
@@ -61,15 +102,15 @@ fn listener_ca(config: &Config, is_state_dir_given: bool) -> Result<String, Stri
     Ok(pem::encode_config(&block, EncodeConfig::new().set_line_ending(LineEnding::LF)))
 }
 
-/// Adds `ca` to the kubeconfig at `path`, and says what it did.
-fn add(path: &Path, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>> {
-    let path = path.canonicalize()?;
+/// Adds `ca` to the cluster `name` in the kubeconfig at `path`, and says what it did.
+fn add(path: &Path, name: &str, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>> {
+    // As in kubectl, a relative path starts from a link's own directory.
+    let (directory, path) = (path.with_file_name(""), path.canonicalize()?);
     let old_text = text::read(&path, LARGEST)?;
     // The parser's own message would quote the file, which holds keys.
     let mut document: Value =
         serde_saphyr::from_str(&old_text).map_err(|_| "this is not valid YAML")?;
-    let cluster =
-        current_cluster(&mut document).ok_or("it has no current context with a cluster")?;
+    let cluster = find_cluster(&mut document, name).ok_or("its cluster is empty")?;
     if cluster.get("tls-server-name").is_some() {
         warn(
             "kubectl expects this cluster's tls-server-name of a proxy too; add it to [tls] names",
@@ -81,7 +122,7 @@ fn add(path: &Path, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>
         (Some(data), _) => {
             BASE64_STANDARD.decode(data.trim()).map_err(|_| "its CA is not base64")?
         }
-        (None, Some(Value::String(file))) => fs::read(path.with_file_name("").join(file))?,
+        (None, Some(Value::String(file))) => fs::read(directory.join(file))?,
         _ if cluster.get("insecure-skip-tls-verify") == Some(&Value::Bool(true)) => {
             return Ok("nothing to do, as it checks no certificate");
         }
@@ -109,12 +150,12 @@ fn add(path: &Path, ca: &str) -> Result<&'static str, Box<dyn std::error::Error>
     Ok("it now trusts firsthop")
 }
 
-fn current_cluster(document: &mut Value) -> Option<&mut Map<String, Value>> {
-    let is_named = |entry: &Value, name: &Value| entry.get("name") == Some(name);
-    let current = document.get("current-context")?;
-    let context =
-        document.get("contexts")?.as_array()?.iter().find(|entry| is_named(entry, current))?;
-    let name = context.pointer("/context/cluster")?.clone();
+fn find_cluster<'a>(document: &'a mut Value, name: &str) -> Option<&'a mut Map<String, Value>> {
+    // YAML may spell a name as a number.
+    let is_named = |entry: &&mut Value| match &entry["name"] {
+        Value::String(text) => text == name,
+        other => name.parse().is_ok_and(|number: Value| number == *other),
+    };
     let mut clusters = document.get_mut("clusters")?.as_array_mut()?.iter_mut();
-    clusters.find(|entry| is_named(entry, &name))?.get_mut("cluster")?.as_object_mut()
+    clusters.find(is_named)?.get_mut("cluster")?.as_object_mut()
 }

@@ -1,7 +1,7 @@
 //! Settings from environment variables.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::error::Error;
 use super::schema::Trait;
@@ -46,6 +46,16 @@ impl Environment {
     /// The names of the variables that configure firsthop, any of which may hold a secret.
     pub fn own_names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str).filter(|name| name.starts_with(PREFIX))
+    }
+
+    /// The files that kubectl would read, in its order.
+    pub fn kubeconfigs(&self) -> Vec<PathBuf> {
+        match self.get("KUBECONFIG") {
+            Some(list) => {
+                std::env::split_paths(list).filter(|it| it.file_name().is_some()).collect()
+            }
+            None => Vec::from_iter(self.get("HOME").map(|it| Path::new(it).join(".kube/config"))),
+        }
     }
 
     /// An XDG base directory.

@@ -117,6 +117,9 @@ pub enum Unresolved {
 pub struct Discovery {
     pub enabled: bool,
     pub kubeconfig: Option<PathBuf>,
+    /// The files of this user's kubectl, which are read only for their servers.
+    #[serde(skip)]
+    pub users_kubeconfigs: Vec<PathBuf>,
     /// Where `firsthop discover` writes what it knows, if not in the usual place.
     pub state_file: Option<PathBuf>,
 }
@@ -265,6 +268,7 @@ fn discovery(reader: &Reader<'_>, table: &mut Table) -> Result<Discovery, Error>
     Ok(Discovery {
         enabled: table.get("enabled", units::switch)?.unwrap_or(true),
         kubeconfig: reader.path(table, "kubeconfig")?,
+        users_kubeconfigs: reader.environment.kubeconfigs(),
         state_file: reader.path(table, "state_file")?,
     })
 }

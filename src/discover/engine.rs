@@ -295,6 +295,7 @@ fn places(config: &Config, purpose: Purpose) -> (Scanner, Option<PathBuf>) {
     let scanner = Scanner {
         root: config.root.clone(),
         kubeconfig: config.discovery.kubeconfig.clone(),
+        users_kubeconfigs: config.discovery.users_kubeconfigs.clone(),
         published,
         hasher: Default::default(),
     };

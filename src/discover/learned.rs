@@ -7,8 +7,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::net::dns::ClusterDns;
-use crate::route::Rule;
-use crate::target::Name;
+use crate::route::{Provenance, Rule};
+use crate::target::{Name, Target};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Learned {
@@ -29,6 +29,8 @@ pub struct Learned {
     pub follows_nodes: bool,
     /// The API server's name, unless its kubeconfig gives an address or asks for a proxy.
     pub api_server: Option<Name>,
+    /// The servers in this user's kubeconfigs. Each is direct for as long as its addresses are private.
+    pub users_servers: HashMap<Target, Provenance>,
     /// The API has been asked for its first list, here or by `firsthop discover`, and has neither
     /// given it nor failed. A private address that has no rule may be about to get one.
     pub first_list_pending: bool,

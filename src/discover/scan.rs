@@ -1,5 +1,6 @@
 //! One look at all the files.
 
+use std::collections::HashMap;
 use std::hash::{BuildHasher as _, RandomState};
 use std::path::{Path, PathBuf};
 
@@ -10,14 +11,17 @@ use super::{guess, host};
 use crate::node::distribution::Distribution;
 use crate::node::facts::Facts;
 use crate::node::files::{Files, Problem};
-use crate::node::kubeconfig::Kubeconfig;
+use crate::node::kubeconfig::{Contexts, Kubeconfig};
 use crate::node::reading::{KubeconfigPath, Reading};
+use crate::route::Provenance;
 use crate::sys::inotify::WatchList;
+use crate::target::Target;
 
 #[derive(Clone)]
 pub struct Scanner {
     pub root: PathBuf,
     pub kubeconfig: Option<PathBuf>,
+    pub users_kubeconfigs: Vec<PathBuf>,
     /// The file of `firsthop discover`, unless this process writes it.
     pub published: Option<PathBuf>,
     pub hasher: RandomState,
@@ -26,6 +30,7 @@ pub struct Scanner {
 pub struct Scan {
     /// The host's names and a pod's settings, which are not worth storing.
     pub host: Facts,
+    pub users_servers: HashMap<Target, Provenance>,
     /// One for each distribution, empty if it is not installed.
     pub readings: Vec<(&'static str, Reading)>,
     pub access: Option<ApiAccess>,
@@ -52,7 +57,8 @@ impl Scanner {
         let files = &mut Files::under(&self.root);
         let mut host = host::names(files);
         host.merge(host::pod(files).unwrap_or_default());
-        // Without them the host's name still counts.
+        let users_servers = self.users_servers(files);
+        // Without them the host's name still counts, and kubectl reports the faults of its own files.
         files.take_problems();
 
         let (mut readings, mut candidates) = (Vec::new(), Vec::new());
@@ -78,6 +84,7 @@ impl Scanner {
         let watch_list = files.take_watch_list();
         Scan {
             host,
+            users_servers,
             readings,
             access,
             access_problems,
@@ -86,6 +93,15 @@ impl Scanner {
             is_published_locked,
             watch_list,
         }
+    }
+
+    fn users_servers(&self, files: &mut Files) -> HashMap<Target, Provenance> {
+        let contexts = Contexts::read(files, &self.users_kubeconfigs);
+        let servers = contexts.clusters().filter_map(|cluster| {
+            let server = cluster.server.as_ref().filter(|it| !it.proxied)?;
+            Some((server.target.clone(), Provenance::setting("server", &cluster.file)))
+        });
+        servers.collect()
     }
 
     /// The first kubeconfig whose credentials can be used, or else the first that can be read.

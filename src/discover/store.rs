@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, mem};
@@ -23,7 +23,7 @@ use crate::node::facts::{Fact, Facts, Knowledge};
 use crate::node::files::Problem;
 use crate::node::reading::Reading;
 use crate::route::{Provenance, is_private};
-use crate::target::{Host, Name};
+use crate::target::{Host, Name, Target};
 
 /// How long a rule outlasts the file that gave it. An installer or an editor removes a file before
 /// it writes it.
@@ -60,6 +60,7 @@ pub struct FactStore {
     stored: Knowledge,
     /// What is read afresh at every start.
     fresh: Knowledge,
+    users_servers: HashMap<Target, Provenance>,
     health: BTreeMap<&'static str, Health>,
     /// When a scan may drop the facts that the files no longer give.
     forget_at: Option<Instant>,
@@ -142,6 +143,7 @@ impl FactStore {
             known.any(|(_, facts)| facts.iter().any(|it| matches!(it, Fact::Services(_))));
         learned.follows_nodes = self.follows_nodes();
         learned.api_server = self.api_server();
+        learned.users_servers = self.users_servers.clone();
         learned.first_list_pending = self.first_list_pending();
         (learned, warnings)
     }
@@ -193,6 +195,8 @@ impl FactStore {
 
     fn on_scan(&mut self, scan: Scan, now: Instant) {
         self.refresh(HOST, scan.host);
+        self.effects.rebuild |= self.users_servers != scan.users_servers;
+        self.users_servers = scan.users_servers;
         self.note_published(scan.published, scan.is_published_locked);
         let may_forget = self.forget_at.take_if(|at| *at <= now).is_some();
         for (source, reading) in scan.readings {

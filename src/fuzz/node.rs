@@ -40,7 +40,14 @@ pub fn node(bytes: &[u8], root: &Path) {
     }
 
     let hasher = RandomState::new();
-    let scan = Scanner { root: root.into(), kubeconfig: None, published: None, hasher }.scan(None);
+    let scan = Scanner {
+        root: root.into(),
+        kubeconfig: None,
+        users_kubeconfigs: Vec::new(),
+        published: None,
+        hasher,
+    }
+    .scan(None);
     for problem in scan.readings.iter().flat_map(|(_, reading)| &reading.problems) {
         assert_no_secret(&problem.cause);
         assert_one_line(&problem.cause);

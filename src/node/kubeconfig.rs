@@ -1,5 +1,7 @@
 //! How to reach the API: a kubeconfig's current context, or a pod's ServiceAccount.
+//! [`Contexts`] lists all the clusters of a user's kubectl, without their credentials.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use base64::Engine as _;
@@ -42,6 +44,23 @@ pub struct Credentials {
     /// A certificate and its key.
     pub identity: Option<(String, String)>,
     pub token: Option<String>,
+}
+
+/// Several files as kubectl merges them: the first to define a name, or the current context, wins.
+#[derive(Default)]
+pub struct Contexts {
+    pub current: Option<String>,
+    /// The name of each context's cluster.
+    contexts: BTreeMap<String, String>,
+    clusters: BTreeMap<String, ClusterEntry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterEntry {
+    pub name: String,
+    pub file: PathBuf,
+    /// `None` if it has no valid one.
+    pub server: Option<Server>,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +142,39 @@ impl Kubeconfig {
         let user = User { token_file: Some("token".into()), ..User::default() };
         let server = Server::of(&cluster).ok()?;
         Some(Self { server, credentials: Credentials::of(files, &file, cluster, user), file })
+    }
+}
+
+impl Contexts {
+    /// Passes over the files that do not exist, and reads none of those that they name.
+    pub fn read(files: &mut Files, paths: &[PathBuf]) -> Self {
+        let mut all = Self::default();
+        for file in paths {
+            let document = files.at_real_path(file, |files, path| files.yaml::<Document>(path));
+            let Document { current_context, contexts, clusters, .. } = document.unwrap_or_default();
+            all.current = all.current.or(current_context.filter(|name| !name.is_empty()));
+            for Named { name, value } in contexts.into_iter().flatten() {
+                let cluster = value.and_then(|it| it.cluster);
+                all.contexts.entry(name).or_insert(cluster.unwrap_or_default());
+            }
+            for Named { name, value } in clusters.into_iter().flatten() {
+                let server = value.and_then(|it| Server::of(&it).ok());
+                let entry = ClusterEntry { name: name.clone(), file: file.clone(), server };
+                all.clusters.entry(name).or_insert(entry);
+            }
+        }
+        all
+    }
+
+    pub fn cluster_of(&self, context: &str) -> Result<&ClusterEntry, String> {
+        let shown = context.escape_debug();
+        let name = self.contexts.get(context).ok_or(format!("there is no context `{shown}`"))?;
+        self.clusters.get(name).ok_or(format!("the context `{shown}` has no cluster"))
+    }
+
+    /// The clusters that some context names, each once.
+    pub fn clusters(&self) -> impl Iterator<Item = &ClusterEntry> {
+        self.clusters.values().filter(|it| self.contexts.values().any(|name| *name == it.name))
     }
 }
 

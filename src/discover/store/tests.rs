@@ -34,6 +34,7 @@ impl Rig {
 fn scan(fill: impl FnOnce(&mut Scan)) -> Event {
     let mut scan = Scan {
         host: Facts::default(),
+        users_servers: Default::default(),
         readings: Vec::new(),
         access: None,
         access_problems: Vec::new(),

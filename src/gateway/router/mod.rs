@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use self::rules::LiveRules;
 use super::route::{Requester, Route};
 use crate::config::{Config, Traffic};
-use crate::discover::Learned;
+use crate::discover::{Learned, all_private};
 use crate::failure::Hop;
 use crate::net::Dialer;
 use crate::net::dns::{Lookup, reverse_name};
@@ -118,9 +118,11 @@ impl Router {
         let (table, is_unruled) = (&route.rules.table, route.decision.rule.is_none());
         match route.original {
             None => {
-                let Learned { first_list_pending, api_server, dns, .. } = &*route.rules.learned;
+                let Learned { first_list_pending, api_server, users_servers, dns, .. } =
+                    &*route.rules.learned;
                 table.needs_addresses(route.target)
                     || (is_unruled && (*first_list_pending || api_server.as_ref() == Some(name)))
+                    || (is_unruled && users_servers.contains_key(route.target))
                     || (is_unruled
                         && dns.is_some()
                         && self.dialer.resolver.may_be_clusters(name).await)
@@ -209,13 +211,15 @@ fn decide(route: &Route<'_>) -> Decision {
     }
 }
 
-/// Discovery makes a rule for an API server with private addresses, but a client that shared its
-/// lookup would be upstream a moment before that rule arrived.
+/// An API server with private addresses is direct. Discovery makes a rule for the one that it
+/// follows, but a client that shared its lookup would be upstream a moment before that rule arrived.
 fn private_api_server(route: &Route<'_>) -> Option<Decision> {
-    let Host::Name(name) = &route.target.host else { return None };
-    let is_private = !route.resolved.is_empty() && route.resolved.iter().all(is_private);
-    (is_private && route.rules.learned.api_server.as_ref() == Some(name))
-        .then(|| direct(route, Origin::BuiltIn))
+    let Learned { api_server, users_servers, .. } = &*route.rules.learned;
+    let origin = match &route.target.host {
+        Host::Name(name) if api_server.as_ref() == Some(name) => Origin::BuiltIn,
+        _ => Origin::Discovered(users_servers.get(route.target)?.clone().into()),
+    };
+    all_private(route.addresses()).then(|| direct(route, origin))
 }
 
 fn by_cluster_dns(route: &Route<'_>) -> Decision {
