@@ -1,12 +1,14 @@
 //! The running proxy.
 //!
 //! `serving` builds it from a configuration and replaces its parts on a reload. `life` steers it by
-//! signals, and `handover` passes its `listeners` to a new binary.
+//! signals, and `handover` passes its `listeners` to a new binary. `roaming` notices a change of
+//! network.
 
 mod announce;
 mod handover;
 mod life;
 mod listeners;
+mod roaming;
 mod serving;
 #[cfg(test)]
 mod tests;

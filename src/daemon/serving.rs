@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::listeners::{BoundSocket, Listeners};
-use super::validate;
+use super::{roaming, validate};
 use crate::admin::Instance;
 use crate::command::Error;
 use crate::config::{self, Config, Listen, User};
@@ -25,6 +25,7 @@ pub struct Daemon {
     parts: Parts,
     current: CurrentGateway,
     accepting: JoinSet<()>,
+    _roaming: JoinSet<()>,
 }
 
 /// What the daemon holds for one configuration, beside the [`Snapshot`] that requests see.
@@ -65,7 +66,8 @@ impl Daemon {
             prepare(config, inherited, None, is_successor, current.api_dialer())?;
         current.set(snapshot.gateway.clone());
         let instance = Instance::new(Inbound::new(snapshot, descriptors)?);
-        let mut daemon = Self { instance, parts, current, accepting: JoinSet::new() };
+        let _roaming = roaming::follow(instance.inbound.clone());
+        let mut daemon = Self { _roaming, instance, parts, current, accepting: JoinSet::new() };
         daemon.accept();
         Ok(daemon)
     }

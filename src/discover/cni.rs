@@ -29,7 +29,7 @@ pub fn leads_to_pods(route: &Route, own: &[Address]) -> bool {
         Author::Bird => is_block && is_private(&to.addr()) && link.is_some_and(|it| it.is_segment),
         Author::Other => own.iter().any(surrounds),
     };
-    is_ours && !is_link_local
+    is_ours && !is_link_local && route.is_main && to.prefix_len() > 0
 }
 
 fn is_cni_link(name: &str) -> bool {

@@ -20,6 +20,7 @@ mod status;
 mod store;
 pub mod trust;
 
+pub use self::cni::leads_to_pods;
 pub use self::dialer::{ApiDialer, all_private};
 pub use self::learned::Learned;
 pub use self::service::{Discovery, publish, survey, survey_in_full};

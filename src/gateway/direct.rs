@@ -1,11 +1,12 @@
 //! Dials a target itself, at addresses that the guards have judged.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::route::Route;
 use crate::failure::{Failure, Hop};
-use crate::net::{self, Dialer, Stream};
+use crate::net::{self, Dialer, Stream, roaming};
 use crate::route::{Client, Refusal, Way};
 use crate::target::{Host, Name};
 
@@ -17,6 +18,10 @@ pub struct DirectDialer {
 
 impl DirectDialer {
     pub async fn open(&self, route: &Route<'_>) -> Result<Stream, Failure> {
+        roaming::unless_rerouted(pin!(self.dial(route))).await
+    }
+
+    async fn dial(&self, route: &Route<'_>) -> Result<Stream, Failure> {
         if route.client == Client::Pod {
             return Err(route.refusal(Refusal::DirectForPod, &route.decision));
         }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use tokio::sync::{OnceCell, watch};
+use tokio::time::Instant;
 
 use super::direct::DirectDialer;
 use super::explain::{Destination, Explanation};
@@ -16,7 +17,7 @@ use crate::failure::{Cause, Failure, Hop, Phase};
 use crate::net::dns::{StandIns, is_stand_in};
 use crate::net::http::{LeasedResponse, PoolKey, Request};
 use crate::net::tls;
-use crate::net::{Dialer, Resolver, Stream};
+use crate::net::{Dialer, Resolver, Stream, roaming};
 use crate::pac::Fault;
 use crate::route::{Client, Table, Way};
 use crate::target::{Host, Target, UrlParts};
@@ -95,8 +96,19 @@ impl Gateway {
         requester: Requester<'_>,
         routing: &mut RouteRecord,
     ) -> Result<Stream, Failure> {
-        let route = self.router.route(requester, target, Traffic::Tunnels).await;
-        self.follow(&route, requester, routing).await
+        let began = Instant::now();
+        loop {
+            let route = self.router.route(requester, target, Traffic::Tunnels).await;
+            match self.follow(&route, requester, routing).await {
+                Err(failure) if self.starts_over(&failure, began) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Whether a request is routed anew, because the host's network changed while it was dialling.
+    fn starts_over(&self, failure: &Failure, began: Instant) -> bool {
+        roaming::is_rerouted(failure) && began.elapsed() < self.config.timeouts.dial
     }
 
     /// Opens a stream by a route that has been decided.
@@ -118,6 +130,21 @@ impl Gateway {
 
     /// Sends a plain request the way the rules say, and gives the head of its answer.
     pub async fn send(
+        &self,
+        request: &Request,
+        requester: Requester<'_>,
+        routing: &mut RouteRecord,
+    ) -> Result<LeasedResponse, Failure> {
+        let began = Instant::now();
+        loop {
+            match self.send_once(request, requester, routing).await {
+                Err(failure) if self.starts_over(&failure, began) && request.progress() == 0 => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn send_once(
         &self,
         request: &Request,
         requester: Requester<'_>,

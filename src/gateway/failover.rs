@@ -40,6 +40,8 @@ pub struct Plan {
 pub struct Failover<'a> {
     pub current: Next,
     later: std::vec::IntoIter<Next>,
+    /// The first choice, if that is a proxy and the request goes direct without it.
+    preferred: Option<Arc<Upstream>>,
     routing: &'a mut RouteRecord,
 }
 
@@ -126,7 +128,13 @@ impl NextHops {
             (rule, Some(_)) if rule.is_some() || route.client == Client::Pod => {
                 Ok(proxies.map(by_proxy).collect())
             }
-            _ => Ok(answer.hops().iter().map(by_hop).collect()),
+            // A listed `direct` serves when all of the script's proxies are down.
+            _ => {
+                let is_listed = self.configured(route.traffic).any(|next| next.proxy().is_none());
+                let last_resort = is_listed && answer.hops().iter().all(Option::is_some);
+                let hops = answer.hops().iter().map(by_hop);
+                Ok(hops.chain(last_resort.then_some(Next::Direct)).collect())
+            }
         }
     }
 
@@ -178,10 +186,15 @@ impl<'a> Failover<'a> {
         for upstream in passed.iter().filter_map(Next::proxy) {
             upstream.passed_over(route.target, route.traffic);
         }
+        let may_go_direct = hops.iter().any(|next| next.proxy().is_none());
+        let ahead_of_direct = || hops.iter().map_while(Next::proxy).filter(|_| may_go_direct);
+        ahead_of_direct().for_each(|upstream| upstream.health.try_out());
+        let preferred = ahead_of_direct().next().cloned();
         // An upstream that is down comes last: it beats a certain failure, and nothing else.
         hops.sort_by_key(Next::is_down);
         let mut later = hops.into_iter();
-        let mut failover = Self { current: later.next().unwrap_or(Next::Direct), later, routing };
+        let mut failover =
+            Self { current: later.next().unwrap_or(Next::Direct), later, preferred, routing };
         failover.note();
         Ok(failover)
     }
@@ -212,6 +225,11 @@ impl<'a> Failover<'a> {
     }
 
     fn note(&mut self) {
+        if let (Next::Direct, Some(upstream)) = (&self.current, &self.preferred)
+            && upstream.health.is_new_detour()
+        {
+            tracing::warn!(upstream = %upstream.label, "going direct until a proxy is up again");
+        }
         (self.routing.route, self.routing.upstream) = match &self.current {
             Next::Direct => (Some(Action::Direct), None),
             Next::Proxy(upstream) => (Some(Action::Upstream), Some(upstream.label.clone())),

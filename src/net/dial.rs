@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt as _};
 use tokio::time::timeout;
 
 use super::dns::Resolver;
+use super::roaming;
 use super::socket::Socket;
 use super::stream::Stream;
 use crate::config::{Config, Timeouts};
@@ -32,13 +34,16 @@ impl Dialer {
 
     /// Resolves and connects to `target`, which failures name as `hop`.
     pub async fn dial(&self, target: &Target, hop: &Hop) -> Result<Stream, Failure> {
-        match &target.host {
-            Host::Ip(address) => self.connect(&[*address], target.port, hop).await,
-            Host::Name(name) => {
-                let addresses = self.resolver.resolve(name, hop).await?;
-                self.connect(&addresses, target.port, hop).await
+        let dial = pin!(async {
+            match &target.host {
+                Host::Ip(address) => self.connect(&[*address], target.port, hop).await,
+                Host::Name(name) => {
+                    let addresses = self.resolver.resolve(name, hop).await?;
+                    self.connect(&addresses, target.port, hop).await
+                }
             }
-        }
+        });
+        roaming::unless_rerouted(dial).await
     }
 
     /// Connects to the first of `addresses` that answers.

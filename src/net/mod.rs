@@ -5,6 +5,7 @@ mod dial;
 pub mod dns;
 pub mod http;
 pub mod relay;
+pub mod roaming;
 mod socket;
 mod stream;
 pub mod tls;

@@ -82,7 +82,7 @@ impl Loader {
         &self.dialer.resolver
     }
 
-    async fn load(&self, text: Arc<str>) -> Result<Script, Fault> {
+    pub async fn load(&self, text: Arc<str>) -> Result<Script, Fault> {
         Script::load(text, self.timeout, self.limits.pac_memory, |name| self.resolve(name)).await
     }
 }

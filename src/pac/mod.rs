@@ -5,8 +5,9 @@
 //! callers. Each worker has an `engine`, and `control` lets the caller stop a run or answer its
 //! lookups. Scripts never run on the threads that carry traffic.
 //!
-//! The script is read in the background at start, on a reload and every `pac_refresh`, and its top
-//! level runs again each time. After a failure the last good script stays in force, and the next
+//! The script is read in the background at start, on a reload, when the host's network changes and
+//! every `pac_refresh`, and its top level runs again each time.
+//! After a failure the last good script stays in force, and the next
 //! try comes after a second, doubling to thirty. The stored copy serves after a restart until the
 //! same source gives a new one. `resolve = false` does not apply to a script's own lookups.
 
@@ -31,6 +32,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::arguments::Arguments;
 pub use self::fault::Fault;
@@ -39,6 +41,7 @@ pub use self::proxy_list::ProxyList;
 use self::script::Script;
 use crate::config::{self, Config};
 use crate::net::dns::Lookup;
+use crate::net::roaming::{self, Moves};
 use crate::net::{Dialer, Resolver};
 use crate::target::Name;
 
@@ -67,6 +70,8 @@ struct State {
     script: Result<Arc<Script>, Fault>,
     /// Whether a request should wait for the attempt under way, rather than use `script`.
     is_pending: bool,
+    /// When that was settled.
+    as_of: Instant,
 }
 
 impl Pac {
@@ -87,7 +92,7 @@ impl Pac {
         };
         let is_same = previous.is_some_and(|it| it.loader.settings.source == *source);
         let is_pending = loader.is_file() || script.is_err() || !is_same;
-        let state = watch::Sender::new(State { script, is_pending });
+        let state = watch::Sender::new(State { script, is_pending, as_of: Instant::now() });
         let refresher = tokio::spawn(refresh(loader.clone(), state.clone(), mode));
         Some(Self { loader, state, refresher })
     }
@@ -118,7 +123,12 @@ impl Pac {
         host: Option<&Name>,
     ) -> Result<(ProxyList, bool), Fault> {
         let mut state = self.state.subscribe();
-        _ = tokio::time::timeout(self.loader.timeout, state.wait_for(|it| !it.is_pending)).await;
+        _ = timeout(self.loader.timeout, state.wait_for(|it| !it.is_pending)).await;
+        // A new network may have another script, or no server for it at all.
+        if let Some(moved) = roaming::last_move() {
+            let fetched = state.wait_for(|it| it.as_of >= moved);
+            _ = timeout_at(moved + roaming::REACH_TIMEOUT, fetched).await;
+        }
         let script = state.borrow().script.clone()?;
         let resolver = self.loader.resolver();
         // Each name is unanswered until its lookup returns, as the script's time may run out first.
@@ -192,27 +202,51 @@ fn is_direct(answer: &ProxyList) -> bool {
 }
 
 async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
-    let settle = |script| state.send_replace(State { script, is_pending: false });
+    let put = |script, is_pending| {
+        state.send_replace(State { script, is_pending, as_of: Instant::now() })
+    };
+    let settle = |script| put(script, false);
     let in_force = || state.borrow().script.clone().ok();
     let restore = async || {
         if in_force().is_none()
             && let Some(script) = loader.stored().await
         {
-            let is_pending = mode == Mode::Command;
-            state.send_replace(State { script: Ok(Arc::new(script)), is_pending });
+            put(Ok(Arc::new(script)), mode == Mode::Command);
         }
     };
+    // The top level may have stored which network the host was on, and the server may be gone.
+    let rerun = async || {
+        if let Some(old) = in_force()
+            && let Ok(new) = loader.load(old.text().clone()).await
+        {
+            state.send_modify(|state| state.script = Ok(Arc::new(new)));
+        }
+    };
+    let mut moves = Moves::subscribe();
     // A server may hang, so the stored copy serves while it is asked. A file answers at once, so
     // its stored copy is needed only if it fails.
     if !loader.is_file() {
         restore().await;
     }
     let (source, mut retry, mut last) = (&loader.settings.source, RETRY, None);
+    let mut pause = Duration::ZERO;
     loop {
-        let loaded = loader.current().await.map(Arc::new);
+        let attempt = async {
+            sleep(pause.min(loader.settings.refresh)).await;
+            loader.current().await.map(Arc::new)
+        };
+        let loaded = tokio::select! {
+            biased;
+            () = moves.next() => {
+                rerun().await;
+                (pause, retry) = (Duration::ZERO, RETRY);
+                continue;
+            }
+            loaded = attempt => loaded,
+        };
         let outcome = Some(loaded.clone().map(|script| script.text().clone()));
         let is_news = outcome != last;
-        let pause = match loaded {
+        pause = match loaded {
             // A script replaces the last one even if its text is the same, because its top level
             // may have stored which network the host was on.
             Ok(script) => {
@@ -239,7 +273,6 @@ async fn refresh(loader: Arc<Loader>, state: watch::Sender<State>, mode: Mode) {
             }
         };
         last = outcome;
-        tokio::time::sleep(pause.min(loader.settings.refresh)).await;
     }
 }
 

@@ -1,14 +1,16 @@
 //! This host's addresses, links and routes, from rtnetlink(7).
 
 use std::collections::HashMap;
-use std::io;
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{FromRawFd as _, OwnedFd};
+use std::time::Duration;
+use std::{fs, io};
 
 use ipnet::IpNet;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use socket2::{Socket, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -38,6 +40,9 @@ pub struct Link {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub destination: IpNet,
+    pub gateway: Option<IpAddr>,
+    /// Whether it is in the main table. A VPN may keep its routes in another.
+    pub is_main: bool,
     /// A black hole has none, and a route with several paths has no single one.
     pub link: Option<Link>,
     pub author: Author,
@@ -62,7 +67,7 @@ pub fn addresses() -> io::Result<Vec<Address>> {
     })
 }
 
-/// The routes of the main table that are `wanted`. A router may have a million others.
+/// The routes that are `wanted`. A router may have a million others.
 pub fn routes(wanted: impl Fn(&Route) -> bool) -> io::Result<Vec<Route>> {
     snapshot(|socket, links| {
         dump(socket, libc::RTM_GETROUTE, ROUTE_HEADER, |it| route(it, links).filter(&wanted))
@@ -188,14 +193,14 @@ pub fn address(message: &[u8]) -> Option<(u32, IpNet)> {
     Some((index, network(*message.first()?, octets, prefix)?))
 }
 
-/// `None` for a default route, and for one that neither forwards nor is a black hole.
+/// `None` for a route that neither forwards nor is a black hole.
 pub fn route(message: &[u8], links: &HashMap<u32, Link>) -> Option<Route> {
     let (&[family, prefix, _, _, table, protocol, _, kind, ..], attributes) =
         message.split_first_chunk::<ROUTE_HEADER>()?;
     let index = attribute(attributes, libc::RTA_OIF).and_then(|index| u32_at(index, 0));
-    let link = match (table, kind, index) {
-        (libc::RT_TABLE_MAIN, libc::RTN_UNICAST, Some(index)) => Some(links.get(&index)?.clone()),
-        (libc::RT_TABLE_MAIN, libc::RTN_UNICAST | libc::RTN_BLACKHOLE, _) => None,
+    let link = match (kind, index) {
+        (libc::RTN_UNICAST, Some(index)) => Some(links.get(&index)?.clone()),
+        (libc::RTN_UNICAST | libc::RTN_BLACKHOLE, _) => None,
         _ => return None,
     };
     let author = match protocol {
@@ -203,8 +208,16 @@ pub fn route(message: &[u8], links: &HashMap<u32, Link>) -> Option<Route> {
         80 => Author::Felix,
         _ => Author::Other,
     };
-    let destination = network(family, attribute(attributes, libc::RTA_DST)?, prefix)?;
-    Some(Route { destination, link, author })
+    let anywhere = &[0; 16][..if i32::from(family) == libc::AF_INET { 4 } else { 16 }];
+    let destination = attribute(attributes, libc::RTA_DST).unwrap_or(anywhere);
+    let gateway = attribute(attributes, libc::RTA_GATEWAY).and_then(|it| network(family, it, 0));
+    Some(Route {
+        destination: network(family, destination, prefix)?,
+        gateway: gateway.map(|it| it.addr()),
+        is_main: table == libc::RT_TABLE_MAIN,
+        link,
+        author,
+    })
 }
 
 fn network(family: u8, octets: &[u8], prefix: u8) -> Option<IpNet> {
@@ -241,6 +254,32 @@ pub fn allow_absent_address(
     address: std::net::SocketAddr,
 ) -> io::Result<()> {
     if address.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }
+}
+
+/// Makes this process's TCP connections from `address`, which has left the host, time out within
+/// two seconds or so, and counts them. What they have received can still be read.
+///
+/// The kernel's list of our descriptors stands in for one of our own, which every connection would
+/// have to enter and leave.
+pub fn time_out_connections(address: IpAddr) -> io::Result<usize> {
+    const SOON: Duration = Duration::from_secs(1);
+    let time_out = |entry: fs::DirEntry| {
+        let descriptor: i32 = entry.file_name().to_str()?.parse().ok()?;
+        // SAFETY: the call takes any number. The copy is ours alone, so it stays the same file
+        // even if the original is closed and its number is used again.
+        let socket = unsafe {
+            let copy = libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0);
+            (copy >= 0).then(|| Socket::from_raw_fd(copy))?
+        };
+        let local = socket.local_addr().ok()?.as_socket()?;
+        // A listener has no peer, and must not pass these options on.
+        socket.peer_addr().ok().filter(|_| local.ip().to_canonical() == address)?;
+        socket.set_tcp_user_timeout(Some(SOON)).ok()?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SOON).with_interval(SOON)).ok()
+    };
+    // The list is read first, or it might have the copies too.
+    let open: Vec<_> = fs::read_dir("/proc/self/fd")?.flatten().collect();
+    Ok(open.into_iter().filter_map(time_out).count())
 }
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use crate::net::roaming;
 use crate::route::Table;
 use crate::sys::lookup::{Family, Outcome};
 use crate::target::Name;
@@ -138,7 +139,7 @@ impl Entry {
     pub fn is_fresh(&self, expects: bool) -> bool {
         let has_failed = !self.is_answered() || (expects && !self.has_addresses());
         let lasts = if has_failed { FRESH_FAILURE } else { FRESH_ANSWER };
-        self.ended.is_some_and(|ended| ended.elapsed() < lasts)
+        self.ended.is_some_and(|ended| ended.elapsed() < lasts && !roaming::has_moved_since(ended))
     }
 
     /// Makes way for the outcomes of a new lookup.

@@ -21,6 +21,7 @@ use super::state::State;
 use super::store::{FILE_NAME, Stored};
 use crate::config::{Config, Timeouts};
 use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::net::roaming::Moves;
 use crate::route::Table;
 use crate::sys::lookup::{Family, Outcome};
 use crate::target::Name;
@@ -320,7 +321,20 @@ impl Resolver {
         self.change(|state| {
             state.entry(&name).pending.iter_mut().for_each(|pending| pending.is_queued = false);
         });
-        self.ask(&name).await;
+        let mut moves = Moves::subscribe();
+        loop {
+            tokio::select! {
+                biased;
+                // The name servers of the old network may never answer.
+                () = moves.next() => {}
+                () = self.ask(&name) => break,
+            }
+            self.check_files(Duration::ZERO).await;
+            let mut state = self.state.lock();
+            let entry = state.entry(&name);
+            entry.expire();
+            entry.pending.iter_mut().for_each(|pending| pending.began = Instant::now());
+        }
         let mut state = self.state.lock();
         let entry = state.entry(&name);
         (entry.pending, entry.ended) = (None, Some(Instant::now()));

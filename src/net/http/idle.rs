@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::body::Upload;
+use crate::net::roaming;
 use crate::route::Client;
 use crate::sys::netlink;
 use crate::target::Target;
@@ -74,9 +75,11 @@ impl IdlePool {
     pub(super) fn take(&self, key: &PoolKey) -> Option<Connection> {
         loop {
             let (since, connection) = self.0.lock().take(key)?;
-            // The kernel says nothing to a connection whose own address has left the host, as when a
-            // VPN reconnects; a request on it would wait out its deadline.
-            if since.elapsed() < JUST_USED || connection.source.is_none_or(netlink::is_local) {
+            // A connection from another network may lead nowhere, and a request on it would wait
+            // out its deadline. A lost address shows a moment before the move is announced.
+            if !roaming::has_moved_since(since)
+                && (since.elapsed() < JUST_USED || connection.source.is_none_or(netlink::is_local))
+            {
                 return Some(connection);
             }
         }

@@ -15,6 +15,7 @@ use super::probe::{self, is_cut};
 use super::state::{Action, Event, Health, ProbeTarget, State, is_late};
 use crate::config::Traffic;
 use crate::failure::{Cause, Failure, Hop, Phase};
+use crate::net::roaming::{self, REACH_TIMEOUT};
 use crate::upstream::client::ProxyClient;
 
 const PROBE_EVERY: Duration = Duration::from_secs(5);
@@ -26,6 +27,11 @@ const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 const LAST_RESORT_TIMEOUT: Duration = Duration::from_millis(500);
 /// How often a waiting request looks whether another has found the upstream hung.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// A VPN sets its routes before it carries traffic or has set DNS up. So after a move, an upstream
+/// that is down is probed after each of these pauses too.
+const PAUSES_AFTER_MOVE: [u64; 4] = [250, 500, 1000, 2000];
+/// A first request that is served by then makes a probe needless.
+const FIRST_PROBE_AFTER: Duration = Duration::from_millis(500);
 
 /// The health of one upstream. It outlives a reload.
 pub struct Monitor {
@@ -34,6 +40,10 @@ pub struct Monitor {
     health: Mutex<Health>,
     /// Whether `health` is [`State::Up`], so that a request to a sound upstream takes no lock.
     is_sound: AtomicBool,
+    /// Whether it has served a request or been probed, so that "up" is more than a guess.
+    is_tried: AtomicBool,
+    /// Whether the log has been told where this outage sends requests.
+    is_detour_logged: AtomicBool,
     /// When the last probe for a request ended, and what came of it. Held while one runs.
     last_probe: tokio::sync::Mutex<Option<(Instant, Probed)>>,
 }
@@ -51,7 +61,8 @@ impl Monitor {
             client: client.into(),
             health: Mutex::default(),
             is_sound: true.into(),
-
+            is_tried: false.into(),
+            is_detour_logged: false.into(),
             last_probe: None.into(),
         }
     }
@@ -69,7 +80,66 @@ impl Monitor {
         self.health.lock().is_to_blame(failure)
     }
 
+    /// True once for each outage.
+    pub fn is_new_detour(&self) -> bool {
+        !self.is_detour_logged.swap(true, Relaxed)
+    }
+
+    /// Finds out whether this host's new network reaches the upstream, so that no request has to
+    /// wait out `timeouts.dial` for that. Requests that chose by the old verdict choose again.
+    pub async fn follow_move(self: Arc<Self>) {
+        self.is_tried.store(true, Relaxed);
+        if !self.is_down() {
+            let Some(failure) = self.unreachable().await else { return };
+            self.on(Event::Failed(&failure));
+            roaming::reroute();
+        }
+        for pause in [0].into_iter().chain(PAUSES_AFTER_MOVE) {
+            sleep(Duration::from_millis(pause)).await;
+            if self.health.lock().state != State::Down {
+                return;
+            }
+            if timeout(REACH_TIMEOUT, self.has_recovered(Action::Probe)).await == Ok(true) {
+                self.served();
+                return roaming::reroute();
+            }
+        }
+    }
+
+    /// Treats the first request as a move, for a host that may have started on another network.
+    pub fn try_out(self: &Arc<Self>) {
+        if self.is_tried.load(Relaxed) {
+            return;
+        }
+        let this = self.clone();
+        tokio::spawn(async move {
+            sleep(FIRST_PROBE_AFTER).await;
+            if !this.is_tried.swap(true, Relaxed) && !this.is_down() {
+                this.follow_move().await;
+            }
+        });
+    }
+
+    /// Why no connection to it can be made. It asks for nothing, as a busy proxy may be slow to answer.
+    async fn unreachable(&self) -> Option<Failure> {
+        let client = self.client.load_full();
+        let dial = async {
+            loop {
+                match client.link.dial().await {
+                    Err(failure) if roaming::is_rerouted(&failure) => {}
+                    outcome => return outcome.err().filter(|it| it.hop != Hop::Here),
+                }
+            }
+        };
+        // With nowhere else to go, requests are better off with the whole of `timeouts.dial`.
+        let late = || Failure::timeout(client.link.hop.clone(), Phase::Dial, REACH_TIMEOUT);
+        timeout(REACH_TIMEOUT, dial).await.unwrap_or_else(|_| client.has_fallback.then(late))
+    }
+
     pub fn served(self: &Arc<Self>) {
+        if !self.is_tried.load(Relaxed) {
+            self.is_tried.store(true, Relaxed);
+        }
         if !self.is_sound.load(Relaxed) {
             self.on(Event::Served);
         }
@@ -145,6 +215,7 @@ impl Monitor {
         match (&action, &health.fault) {
             (&Action::WentDown(outage), Some(cause)) => {
                 tracing::warn!(upstream = %upstream(), %cause, "upstream is down");
+                self.is_detour_logged.store(false, Relaxed);
                 tokio::spawn(watch(Arc::downgrade(self), outage));
             }
             (Action::CameUp, _) => tracing::info!(upstream = %upstream(), "upstream is up again"),
