@@ -52,6 +52,9 @@ pub struct Setup {
     /// Have this node trust the CAs in FILE (PEM or DER), with which the proxy re-signs TLS
     #[arg(long, value_name = "FILE")]
     corporate_ca: Vec<PathBuf>,
+    /// Take the settings of cntlm or px from FILE [default: /etc/cntlm.conf, if no proxy is found]
+    #[arg(long, value_name = "FILE", conflicts_with = "undo")]
+    from: Option<PathBuf>,
     /// Read the upstream's password from FILE, which may be /dev/stdin
     #[arg(long, value_name = "FILE")]
     password_file: Option<String>,
@@ -122,6 +125,7 @@ impl Setup {
             shells,
             redirection: Redirection { ports, interfaces },
             corporate_cas: self.corporate_ca,
+            from: self.from,
             password_file: self.password_file,
             next_password_file: self.next_password_file,
             trial: Trial::of(self.probe).filter(|_| !self.no_probe),

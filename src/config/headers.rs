@@ -33,6 +33,10 @@ impl Headers {
             Shape::Table(table) => (table.entries())
                 .map(|(name, value)| value.parse("headers", |text| Header::new(name, text)))
                 .collect(),
+            Shape::Text(lines) => (lines.lines())
+                .map(|text| Value { shape: Shape::Text(text.into()), place: value.place.clone() })
+                .map(|item| item.parse("headers", line))
+                .collect(),
             _ => value.items().iter().map(|item| item.parse("headers", line)).collect(),
         };
         headers.map(Self)

@@ -82,6 +82,7 @@ keys! {
     "upstream.client_key";
     "upstream.allow_plaintext";
     "upstream.headers";
+    "upstream.headers_credential";
     "upstream.username";
     "upstream.password";
     "upstream.password_file";
@@ -91,6 +92,11 @@ keys! {
     "upstream.next_password_credential";
     "upstream.auth" [Public];
     "upstream.nt_hash";
+    "upstream.nt_hash_file";
+    "upstream.nt_hash_credential";
+    "upstream.ntlmv2_hash";
+    "upstream.ntlmv2_hash_file";
+    "upstream.ntlmv2_hash_credential";
     "upstream.keytab";
     "upstream.principal";
     "upstream.spn";

@@ -10,8 +10,10 @@ use serde::Serialize;
 
 use super::environment::Environment;
 use super::error::Error;
+use super::headers::Headers;
 use super::secret::Secret;
-use super::tree::{Table, Value, under};
+use super::tree::{Shape, Table, Value, under};
+use crate::text;
 
 /// Where root keeps credentials.
 pub const CREDENTIAL_STORE: &str = "/etc/credstore";
@@ -49,6 +51,51 @@ impl Reader<'_> {
 
     pub fn next_password(&self, table: &mut Table) -> Result<Option<Secret>, Error> {
         self.secret(table, ["next_password", "next_password_file", "next_password_credential"])
+    }
+
+    /// Reads a hash of a password, under the three `keys` that a password has.
+    pub fn hash(
+        &self,
+        table: &mut Table,
+        keys: [&'static str; 3],
+    ) -> Result<Option<Secret>, Error> {
+        let place =
+            table.entries().find(|(key, _)| keys.contains(key)).map(|it| it.1.place.clone());
+        let hash = self.secret(table, keys)?;
+        let is_hash = |text: &str| text.len() == 32 && text.bytes().all(|b| b.is_ascii_hexdigit());
+        let is_due =
+            |hash: &&Secret| self.needs == Needs::Everything || matches!(hash, Secret::Inline(_));
+        match hash.as_ref().filter(is_due).and_then(|hash| hash.read().ok()).zip(place) {
+            Some((text, place)) if !is_hash(text.expose_secret()) => {
+                Err(place
+                    .error(format_args!("bad `{}`: an NT hash is 32 hexadecimal digits", keys[0])))
+            }
+            _ => Ok(hash),
+        }
+    }
+
+    /// Reads `headers`, or the lines of `headers_credential`.
+    pub fn headers(&self, table: &mut Table) -> Result<Headers, Error> {
+        let value = match (table.take("headers"), table.take("headers_credential")) {
+            (None, None) => return Ok(Headers::default()),
+            (Some(value), None) => value,
+            (Some(_), Some(name)) => {
+                return Err(name.place.error("give `headers` or `headers_credential`, not both"));
+            }
+            (None, Some(name)) => {
+                let path = self.credential(name.text("headers_credential")?);
+                match text::read(&path, 64 << 10) {
+                    Ok(lines) => Value { shape: Shape::Text(lines), place: name.place },
+                    Err(_) if self.needs == Needs::Settings => return Ok(Headers::default()),
+                    Err(why) => {
+                        return Err(name
+                            .place
+                            .error(format_args!("cannot read {}: {why}", path.display())));
+                    }
+                }
+            }
+        };
+        Headers::read(value)
     }
 
     /// `keys` give a secret itself, its file, and its credential.

@@ -73,6 +73,8 @@ pub struct Credentials {
     pub next_password: Option<Secret>,
     pub auth: Auth,
     pub nt_hash: Option<Secret>,
+    /// It holds only for one spelling of the user and the domain. cntlm calls it `PassNTLMv2`.
+    pub ntlmv2_hash: Option<Secret>,
     pub keytab: Option<PathBuf>,
     pub principal: Option<String>,
     pub spn: Option<String>,
@@ -148,6 +150,10 @@ impl ProxyUrl {
 }
 
 impl Credentials {
+    pub fn has_hash(&self) -> bool {
+        self.nt_hash.is_some() || self.ntlmv2_hash.is_some()
+    }
+
     /// Whether any key is set.
     pub fn are_given(&self) -> bool {
         let Self { username, keytab, principal, spn, auth, .. } = self;
@@ -220,15 +226,15 @@ pub fn read(reader: &Reader<'_>, entry: Value, shared: &Table) -> Result<Upstrea
             server_name: table.get("server_name", str::parse)?,
             client: reader.identity(table, "client_cert", "client_key")?,
             allow_plaintext: table.get("allow_plaintext", units::switch)?.unwrap_or(false),
-            headers: table.take("headers").map(Headers::read).transpose()?.unwrap_or_default(),
+            headers: reader.headers(table)?,
             credentials: credentials(reader, table, in_url.unwrap_or_default())?,
         })
     })?;
-    let Credentials { username, password, nt_hash, .. } = &upstream.credentials;
+    let login @ Credentials { username, password, .. } = &upstream.credentials;
     if url.is_none() {
         Err(place.error("this upstream has no `url`"))
     } else if let (Some(proxy), None) = (&upstream.url, username)
-        && (password.is_some() || nt_hash.is_some())
+        && (password.is_some() || login.has_hash())
     {
         Err(place.error(format_args!("the upstream {proxy} has a password but no `username`")))
     } else {
@@ -250,23 +256,22 @@ pub fn credentials(
         ("basic", Auth::Basic),
     ];
     let text = |text: &str| Ok::<String, Infallible>(text.to_owned());
-    let hash = |text: &str| match is_hex(text, 32) {
-        true => Ok(Secret::Inline(text.into())),
-        false => Err("an NT hash is 32 hexadecimal digits"),
-    };
     let credentials = Credentials {
         username: table.get("username", text)?.or(in_url.username),
         password: reader.password(table)?.or(in_url.password),
         next_password: reader.next_password(table)?,
         auth: table.get("auth", units::choice(&schemes))?.unwrap_or_default(),
-        nt_hash: table.get("nt_hash", hash)?,
+        nt_hash: reader.hash(table, ["nt_hash", "nt_hash_file", "nt_hash_credential"])?,
+        ntlmv2_hash: reader
+            .hash(table, ["ntlmv2_hash", "ntlmv2_hash_file", "ntlmv2_hash_credential"])?,
         keytab: reader.file(table, "keytab")?,
         principal: table.get("principal", text)?,
         spn: table.get("spn", text)?,
     };
     match &credentials {
         Credentials { next_password: Some(_), password: None, .. }
-        | Credentials { next_password: Some(_), nt_hash: Some(_), .. } => {
+        | Credentials { next_password: Some(_), nt_hash: Some(_), .. }
+        | Credentials { next_password: Some(_), ntlmv2_hash: Some(_), .. } => {
             Err(Error::new("a next password needs a present one, and cannot follow `nt_hash`"))
         }
         _ => Ok(credentials),

@@ -6,6 +6,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::checks::{SECRET, assert_no_secret, assert_one_line, write};
 use crate::config::{Config, Environment, Flags, Needs};
+use crate::node::old_proxy;
 use crate::route::list::{self, Meaning};
 use crate::text;
 
@@ -13,6 +14,7 @@ pub fn config(bytes: &[u8], root: &Path) {
     let Ok(text) = text::decode(bytes, None).intact() else { return };
     survives_windows(&text);
     entries(&text);
+    old_settings(&text);
 
     write(root, "/etc/firsthop/list", bytes);
     load(&text, root);
@@ -28,6 +30,15 @@ fn survives_windows(text: &str) {
     let big = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
     for bytes in [little, big, saved.into_bytes()] {
         assert_eq!(text::decode(&bytes, None).intact().ok().as_deref(), Some(text));
+    }
+}
+
+/// Nothing that setup says of a cntlm.conf or a px.ini has a second line or shows the password.
+fn old_settings(text: &str) {
+    let said = |text: &str| old_proxy::parse(text).map_or_else(|why| vec![why], |old| old.left_out);
+    said(text).iter().for_each(|sentence| assert_one_line(sentence));
+    if !text.contains(SECRET) {
+        assert_no_secret(&said(&format!("Password {SECRET}\n{text}")).concat());
     }
 }
 

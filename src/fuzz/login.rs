@@ -37,7 +37,7 @@ fn digest(offer: &Offer) {
 fn authenticate(challenge: &[u8]) {
     let login = ntlm::Login {
         username: r"CORP\me",
-        nt_hash: &[7; 16],
+        key: &[7; 16],
         service: "HTTP/proxy",
         binding: Some(b"binding"),
     };

@@ -41,6 +41,8 @@ pub mod registries;
 
 // The rest of the host, and what setup has added to it.
 pub mod network;
+pub mod old_proxy;
 pub mod paths;
+pub mod ports;
 pub mod tool;
 pub mod trust_store;

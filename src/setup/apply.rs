@@ -1,6 +1,8 @@
 //! Carries a plan out, whole or not at all.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::daemon::{Update, reload};
@@ -16,6 +18,7 @@ use crate::command::{Error, Sources};
 use crate::config::{CREDENTIAL_STORE, Config, Needs};
 use crate::daemon;
 use crate::node::known_services::starts_helm_jobs;
+use crate::node::ports;
 use crate::node::service::Manager;
 use crate::sys::signal::{Signal, Signals};
 
@@ -137,7 +140,7 @@ impl Progress<'_> {
         }
         if let Some(running) = machine.running {
             let updated = self.update_daemon(running, update, &config).await;
-            updated.map_err(|why| with_log(why, running))?;
+            updated.map_err(|why| with_log(format_args!("{why}{}", rivals(&config)), running))?;
             if let Some(trial) = &request.trial {
                 trial
                     .through(draft.address, &draft.roots)
@@ -226,6 +229,21 @@ impl Progress<'_> {
     }
 }
 
+/// A line for each other program that listens on one of firsthop's ports.
+fn rivals(config: &Config) -> String {
+    let ports: BTreeSet<_> = config.addresses().iter().map(SocketAddr::port).collect();
+    let lines = ports.into_iter().flat_map(|port| {
+        let others =
+            ports::holders(port).into_iter().filter(|it| it != "firsthop" && it != "systemd");
+        others.map(move |name| {
+            format!(
+                "\n{name} holds port {port}: stop and disable it, or choose another with --listen"
+            )
+        })
+    });
+    lines.collect()
+}
+
 fn with_log(why: impl std::fmt::Display, RunningManager(manager): RunningManager) -> Error {
     let log = match manager {
         Manager::Systemd => "journalctl -u firsthop",
@@ -267,7 +285,7 @@ fn conclude(machine: &Machine, draft: &Draft<'_>, has_changes: bool, waiting: &[
         output.say(format_args!("These need a restart: {names}. To restart them:\n  {command}"));
     }
     let has_helm = services.iter().any(|name| starts_helm_jobs(name));
-    if !plan.record.choices.pods && (has_helm || services.is_empty()) {
+    if !plan.record.choices.pods && has_helm {
         output.say(
             "Helm jobs of k3s and RKE2 cannot reach that address: charts from outside need --pods.",
         );

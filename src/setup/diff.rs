@@ -42,5 +42,9 @@ fn text(entry: &Entry) -> String {
 fn without_secret(line: &str) -> &str {
     let (key, value) = line.split_once('=').unwrap_or_default();
     let has_login = value.split_once('@').is_some_and(|(login, _)| login.contains(':'));
-    if has_login || ["password", "nt_hash"].contains(&key.trim()) { "(hidden)" } else { line }
+    if has_login || ["password", "nt_hash", "ntlmv2_hash", "headers"].contains(&key.trim()) {
+        "(hidden)"
+    } else {
+        line
+    }
 }

@@ -1,7 +1,7 @@
 //! Looks at the node and at what was asked for, and draws up the plan.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::corporate_ca::CorporateCas;
@@ -15,7 +15,7 @@ use super::request::SetupRequest;
 use super::services::ServiceSettings;
 use super::settings::{self, ConfigDropIn};
 use super::upstreams::{self, Candidates};
-use super::{dns, firewall, install, listeners, pac, shells, warnings};
+use super::{dns, firewall, import, install, listeners, pac, shells, warnings};
 use crate::command::{Error, Sources};
 use crate::config::{self, CREDENTIAL_STORE, Config, Environment, Flags, Needs};
 use crate::node::files::Files;
@@ -50,6 +50,10 @@ pub async fn draw<'a>(
     machine: &'a Machine,
     output: Output<'a>,
 ) -> Result<Draft<'a>, Error> {
+    let sources = &match request.from.clone().or_else(|| last_resort(sources, machine)) {
+        Some(path) => import::with_file(&path, sources, request.password_file.is_some(), output)?,
+        None => sources.clone(),
+    };
     let flags = &Flags { root: Some(machine.root.clone()), ..sources.flags.clone() };
     let cas = CorporateCas::of(request, machine, output)?;
     let left_out = request.replace.then_some(settings::PATH);
@@ -182,6 +186,21 @@ pub async fn draw<'a>(
         has_leftovers,
         network_cleanup,
     })
+}
+
+/// cntlm's file, if nothing else names a proxy. The variables of a node behind cntlm name only
+/// the address that firsthop is to take.
+fn last_resort(Sources { flags, environment }: &Sources, machine: &Machine) -> Option<PathBuf> {
+    let files = &mut machine.tree.files().hiding(SERVICE_VARIABLES);
+    let path = files.open(Path::new(import::CNTLM), |real| Ok(real.to_owned()))?;
+    let flags = Flags { root: Some(machine.root.clone()), ..flags.clone() };
+    let config =
+        Config::load(&flags, &environment.clone().without_proxies(), Needs::Settings).ok()?;
+    let services = known_services::installed(machine.manager, files);
+    let present = present_variables(environment, &services, files);
+    let mut proxies = present.iter().flat_map(ProxyVariables::proxies).filter_map(|it| it.url());
+    let is_local = proxies.all(|url| url.known_address().is_some_and(|it| it.ip().is_loopback()));
+    (is_local && config.upstreams.is_empty() && config.pac.is_none()).then_some(path)
 }
 
 /// Takes back the files that only an earlier run's flags called for. The installation stays, and

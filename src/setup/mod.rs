@@ -26,6 +26,7 @@ mod direct;
 mod dns;
 mod draft;
 mod firewall;
+mod import;
 mod install;
 mod listeners;
 mod machine;

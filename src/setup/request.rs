@@ -15,6 +15,8 @@ pub struct SetupRequest {
     pub shells: bool,
     pub redirection: Redirection,
     pub corporate_cas: Vec<PathBuf>,
+    /// A cntlm.conf or a px.ini to take settings from.
+    pub from: Option<PathBuf>,
     pub password_file: Option<String>,
     pub next_password_file: Option<String>,
     /// The request that has to get through before any service is touched.

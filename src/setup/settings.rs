@@ -10,6 +10,7 @@ use super::copies::reachable;
 use super::output::Output;
 use super::plan::{Content, Outcome, Plan};
 use super::record::Stage;
+use super::upstreams::SECRETS;
 use crate::command::Error;
 use crate::config::{Config, Flags, Listen, PacSource};
 use crate::node::overruled::built_in_list;
@@ -128,8 +129,11 @@ impl ConfigDropIn {
     /// The names of the credentials that the daemon needs.
     pub fn credentials(&self) -> BTreeSet<&str> {
         let entries = self.table.get("upstream").and_then(Value::as_array).into_iter().flatten();
-        let keys = ["password_credential", "next_password_credential"];
-        entries.flat_map(|entry| keys.map(|key| entry.get(key)?.as_str())).flatten().collect()
+        let keys = SECRETS.map(|(key, _)| format!("{key}_credential"));
+        entries
+            .flat_map(|entry| keys.each_ref().map(|key| entry.get(key)?.as_str()))
+            .flatten()
+            .collect()
     }
 
     pub fn plan(&self, plan: &mut Plan<'_>) -> Result<(), Error> {

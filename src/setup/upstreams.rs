@@ -18,9 +18,14 @@ use crate::config::{self, Auth, CREDENTIAL_STORE, Config, Environment, Flags, Se
 use crate::net;
 use crate::node::proxy_variables::{ProxyVariable, ProxyVariables};
 
-/// The keys that a login's passwords have in the configuration, and the names of their credentials.
-const PASSWORDS: [(&str, &str); 2] =
-    [("password", "firsthop.password"), ("next_password", "firsthop.next-password")];
+/// The keys that an upstream's secrets have in the configuration, and the names of their credentials.
+pub const SECRETS: [(&str, &str); 5] = [
+    ("password", "firsthop.password"),
+    ("next_password", "firsthop.next-password"),
+    ("nt_hash", "firsthop.nt-hash"),
+    ("ntlmv2_hash", "firsthop.ntlmv2-hash"),
+    ("headers", "firsthop.headers"),
+];
 
 type Load<'a> = &'a dyn Fn(&Flags, &Environment) -> Result<Config, config::Error>;
 
@@ -83,7 +88,15 @@ impl Candidates<'_> {
             .map(|it| &it.credentials)
             .find(|it| it.username == upstream.credentials.username);
         upstream.ca_file = upstream.ca_file.take().or(ca_file);
+        if upstream.headers.0.is_empty() {
+            upstream.headers = same().next().map(|it| it.headers.clone()).unwrap_or_default();
+        }
         let (Some(stored), ours) = (login, &mut upstream.credentials) else { return };
+        if ours.has_hash() {
+            return;
+        } else if ours.password.is_none() {
+            (ours.nt_hash, ours.ntlmv2_hash) = (stored.nt_hash.clone(), stored.ntlmv2_hash.clone());
+        }
         ours.password = ours.password.take().or(stored.password.clone());
         ours.next_password = ours.next_password.take().or(stored.next_password.clone());
     }
@@ -112,6 +125,10 @@ impl Candidates<'_> {
         }
         for upstream in upstreams.iter_mut().filter(|it| it.credentials.username.is_some()) {
             let login = &mut upstream.credentials;
+            if password.is_some() {
+                // A hash of the old password would be used in its place.
+                (login.nt_hash, login.ntlmv2_hash) = (None, None);
+            }
             login.password = password.clone().or(login.password.take());
             login.next_password = next.clone().or(login.next_password.take());
         }
@@ -164,13 +181,13 @@ pub fn other_proxies<'a>(
 /// Gives the `[[upstream]]` tables, and plans a file for each password. The service manager hands
 /// those files to the daemon as credentials.
 pub fn store(config: &Config, plan: &mut Plan<'_>) -> Result<Vec<Table>, Error> {
-    let mut passwords = [Vec::new(), Vec::new()];
+    let mut passwords = SECRETS.map(|_| Vec::new());
     let tables = config.upstreams.iter().map(|upstream| table(upstream, &mut passwords, plan));
     let tables = tables.collect::<Result<_, _>>()?;
     let for_script = config.pac.iter().map(|pac| &pac.credentials);
     let for_script: Vec<_> =
         for_script.flat_map(|it| [&it.password, &it.next_password]).flatten().collect();
-    for ((_, stem), passwords) in PASSWORDS.into_iter().zip(passwords) {
+    for ((_, stem), passwords) in SECRETS.into_iter().zip(passwords) {
         let path = |at| Path::new(CREDENTIAL_STORE).join(credential_name(stem, at));
         for (at, password) in passwords.iter().enumerate() {
             let file = Entry::file(format!("{password}\n"), 0o600);
@@ -191,14 +208,13 @@ pub fn store(config: &Config, plan: &mut Plan<'_>) -> Result<Vec<Table>, Error> 
 /// The keys of `upstream` that differ from their defaults. Its passwords are added to `passwords`.
 fn table(
     upstream: &Upstream,
-    passwords: &mut [Vec<String>; 2],
+    passwords: &mut [Vec<String>; SECRETS.len()],
     plan: &mut Plan<'_>,
 ) -> Result<Table, Error> {
     let login = &upstream.credentials;
-    let has_key = login.nt_hash.is_some() || login.keytab.is_some() || upstream.client.is_some();
-    if has_key || !upstream.headers.0.is_empty() {
+    if login.keytab.is_some() || upstream.client.is_some() {
         return Err(usage(
-            "setup stores no NT hash, keytab, client key or headers; write the [[upstream]] in \
+            "setup stores no keytab or client key; write the [[upstream]] in \
              /etc/firsthop/config.toml, and run setup without --upstream",
         ));
     }
@@ -206,6 +222,7 @@ fn table(
     if let Some(url) = &upstream.url
         && login.username.is_some()
         && login.password.is_none()
+        && !login.has_hash()
         && !has_kerberos
     {
         return Err(usage(format_args!(
@@ -216,7 +233,7 @@ fn table(
     let mut entry = Table::try_from(upstream).map_err(io::Error::other)?;
     let defaults = Table::try_from(Upstream::default()).map_err(io::Error::other)?;
     entry.retain(|key, value| key == "url" || defaults.get(key) != Some(value));
-    entry.retain(|key, _| !matches!(key, "origin" | "password" | "next_password"));
+    entry.retain(|key, _| key != "origin" && SECRETS.iter().all(|(secret, _)| key != *secret));
     if let Some(path) = &upstream.ca_file {
         entry.insert("ca_file".into(), reachable(path, plan)?.into());
     }
@@ -227,13 +244,18 @@ fn table(
     let present = read(&login.password)?;
     // A next password that has become the present one has done its work.
     let next = read(&login.next_password)?.filter(|next| Some(next) != present.as_ref());
-    for (((key, stem), known), password) in
-        PASSWORDS.into_iter().zip(passwords).zip([present, next])
-    {
+    let headers = upstream
+        .headers
+        .0
+        .iter()
+        .map(|it| format!("{}: {}", it.typed, String::from_utf8_lossy(it.value.as_bytes())));
+    let headers = headers.reduce(|all, line| all + "\n" + &line);
+    let secrets = [present, next, read(&login.nt_hash)?, read(&login.ntlmv2_hash)?, headers];
+    for (((key, stem), known), password) in SECRETS.into_iter().zip(passwords).zip(secrets) {
         let Some(password) = password else { continue };
         let (key, value) = match password.as_str() {
             "" => (key.into(), String::new()),
-            text if text.contains(['\n', '\r', '\0']) => {
+            text if key != "headers" && text.contains(['\n', '\r', '\0']) => {
                 return Err(usage("a password with a line break cannot be stored"));
             }
             _ => (format!("{key}_credential"), credential(stem, known, password)),

@@ -1,5 +1,6 @@
 //! `firsthop setup`, on a node's files under `--root`.
 
+mod import;
 mod later_runs;
 mod services;
 

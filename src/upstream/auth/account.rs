@@ -23,6 +23,7 @@ pub struct Account {
     password: Option<Secret>,
     next_password: Option<Secret>,
     nt_hash: Option<Secret>,
+    ntlmv2_hash: Option<Secret>,
     keys: ArcSwapOption<Keys>,
     next_keys: ArcSwapOption<Keys>,
     /// There has been a reload since the password was read.
@@ -35,17 +36,17 @@ pub struct Account {
 pub struct Keys {
     pub username: String,
     pub password: SecretString,
-    pub nt_hash: SecretBox<[u8; 16]>,
+    pub ntlm_key: SecretBox<[u8; 16]>,
     pub basic: HeaderValue,
 }
 
 impl Account {
     /// `None` without a user, or if the user is only there for Kerberos.
     pub fn new(credentials: &Credentials) -> Option<Self> {
-        let Credentials { username, password, next_password, nt_hash, keytab, .. } =
+        let Credentials { username, password, next_password, nt_hash, ntlmv2_hash, keytab, .. } =
             credentials.clone();
         // A user alone has an empty password: some proxies take a token as the name.
-        let has_secret = password.is_some() || nt_hash.is_some() || keytab.is_none();
+        let has_secret = password.is_some() || credentials.has_hash() || keytab.is_none();
         Some(Self {
             username: username.filter(|_| has_secret)?,
             limiter: LoginLimiter::default(),
@@ -54,6 +55,7 @@ impl Account {
             password,
             next_password,
             nt_hash,
+            ntlmv2_hash,
             keys: None.into(),
             next_keys: None.into(),
             reading: ().into(),
@@ -73,15 +75,20 @@ impl Account {
             && same(&self.password, &other.password)
             && same(&self.next_password, &other.next_password)
             && same(&self.nt_hash, &other.nt_hash)
+            && same(&self.ntlmv2_hash, &other.ntlmv2_hash)
     }
 
     pub fn has_secret(&self) -> bool {
-        self.password.is_some() || self.nt_hash.is_some()
+        self.password.is_some() || self.hash().is_some()
+    }
+
+    fn hash(&self) -> Option<&Secret> {
+        self.ntlmv2_hash.as_ref().or(self.nt_hash.as_ref())
     }
 
     /// An NT hash alone serves only NTLM.
     pub fn has_password(&self) -> bool {
-        self.password.is_some() || self.nt_hash.is_none()
+        self.password.is_some() || self.hash().is_none()
     }
 
     /// Ends any pause, and has the next login read the password again.
@@ -132,37 +139,48 @@ impl Account {
         secret: Option<&Secret>,
         slot: &ArcSwapOption<Keys>,
     ) -> Result<Option<Keys>, String> {
-        let old = slot.load_full();
-        let password = match secret.cloned() {
-            Some(file @ Secret::File(_)) => {
-                spawn_blocking(move || file.read()).await.map_err(|error| error.to_string())?
-            }
-            _ if old.is_some() => return Ok(None),
-            inline => inline.map_or_else(|| Ok("".into()), |secret| secret.read()),
+        let keys = async {
+            self.derive(read(secret).await?.unwrap_or_default(), read(self.hash()).await?)
         };
-        match (password, old) {
-            (Ok(new), Some(old)) if new.expose_secret() == old.password.expose_secret() => Ok(None),
-            (Ok(new), _) => self.derive(new).map(Some),
+        let is_same = |a: &Keys, b: &Keys| {
+            a.basic == b.basic && a.ntlm_key.expose_secret() == b.ntlm_key.expose_secret()
+        };
+        match (keys.await, slot.load_full()) {
+            (Ok(new), Some(old)) if is_same(&new, &old) => Ok(None),
+            (Ok(new), _) => Ok(Some(new)),
             (Err(_), Some(_)) => Ok(None),
             (Err(why), None) => Err(why),
         }
     }
 
-    fn derive(&self, password: SecretString) -> Result<Keys, String> {
-        let nt_hash = match &self.nt_hash {
-            Some(hex) => u128::from_str_radix(hex.read()?.expose_secret(), 16)
+    fn derive(&self, password: SecretString, hash: Option<SecretString>) -> Result<Keys, String> {
+        let hash = match hash {
+            Some(hex) => u128::from_str_radix(hex.expose_secret(), 16)
                 .map_err(|_| "the NT hash is not hexadecimal")?
                 .to_be_bytes(),
             None => ntlm::nt_hash(password.expose_secret()),
+        };
+        let ntlm_key = match self.ntlmv2_hash {
+            Some(_) => hash,
+            None => ntlm::response_key(&hash, &self.username),
         };
         let pair = SecretString::from(format!("{}:{}", self.username, password.expose_secret()));
         let basic = field("Basic", pair.expose_secret().as_bytes());
         Ok(Keys {
             username: self.username.clone(),
             password,
-            nt_hash: Box::new(nt_hash).into(),
+            ntlm_key: Box::new(ntlm_key).into(),
             basic,
         })
+    }
+}
+
+async fn read(secret: Option<&Secret>) -> Result<Option<SecretString>, String> {
+    match secret.cloned() {
+        Some(file @ Secret::File(_)) => {
+            spawn_blocking(move || file.read()).await.map_err(|error| error.to_string())?.map(Some)
+        }
+        inline => inline.map(|secret| secret.read()).transpose(),
     }
 }
 

@@ -27,7 +27,8 @@ const HAS_MIC: u32 = 0x2;
 pub struct Login<'a> {
     /// `user`, `DOMAIN\user` or `user@domain`.
     pub username: &'a str,
-    pub nt_hash: &'a [u8; 16],
+    /// See [`response_key`].
+    pub key: &'a [u8; 16],
     /// The upstream's service name, such as `HTTP/proxy.example`.
     pub service: &'a str,
     /// The channel binding of a TLS connection.
@@ -84,9 +85,7 @@ impl<'a> Challenge<'a> {
     }
 
     fn answer_at(&self, login: &Login, now: [u8; 8], client_nonce: [u8; 8]) -> Option<Vec<u8>> {
-        // Windows looks `user@domain` up whole, with no domain beside it.
-        let (domain, user) = login.username.split_once('\\').unwrap_or(("", login.username));
-        let key = response_key(login.nt_hash, user, domain);
+        let ((domain, user), key) = (domain_and_user(login.username), *login.key);
 
         // A server that sends its time expects it back, with a MIC and no LM response (3.1.5.1.2).
         let server_time = self.attribute(TIMESTAMP).and_then(|value| array(value, 0));
@@ -153,8 +152,14 @@ impl<'a> Challenge<'a> {
     }
 }
 
+/// Windows looks `user@domain` up whole, with no domain beside it.
+fn domain_and_user(username: &str) -> (&str, &str) {
+    username.split_once('\\').unwrap_or(("", username))
+}
+
 /// NTOWFv2 (3.3.2).
-fn response_key(nt_hash: &[u8; 16], user: &str, domain: &str) -> [u8; 16] {
+pub fn response_key(nt_hash: &[u8; 16], username: &str) -> [u8; 16] {
+    let (domain, user) = domain_and_user(username);
     // Windows maps one letter to one letter: `ß` does not become `SS`.
     let upper = |c: char| match c.to_uppercase() {
         mut upper if upper.len() == 1 => upper.next().unwrap_or(c),
@@ -198,7 +203,8 @@ mod tests {
     }
 
     fn answer(challenge: &[u8], username: &str, binding: Option<&[u8]>) -> Option<Vec<u8>> {
-        let login = Login { username, nt_hash: &nt_hash("Password"), service: "HTTP/p", binding };
+        let key = &response_key(&nt_hash("Password"), username);
+        let login = Login { username, key, service: "HTTP/p", binding };
         Challenge::parse(challenge)?.answer_at(&login, [0; 8], [0xaa; 8])
     }
 
@@ -221,7 +227,7 @@ mod tests {
 
     #[test]
     fn responses_match_the_worked_example() {
-        let key = response_key(&nt_hash("Password"), "User", "Domain");
+        let key = response_key(&nt_hash("Password"), r"Domain\User");
         let message = answer(&hex(EXAMPLE), r"Domain\User", None).unwrap();
         let [lm, nt, domain, user] = parts(&message);
 

@@ -347,7 +347,7 @@ impl<'a> Handshake<'a> {
         let binding = leg.certificate.and_then(server_end_point);
         let ours = ntlm::Login {
             username: &keys.username,
-            nt_hash: keys.nt_hash.expose_secret(),
+            key: keys.ntlm_key.expose_secret(),
             service: &service,
             binding: binding.as_deref(),
         };

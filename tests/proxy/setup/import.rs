@@ -1,0 +1,76 @@
+//! `setup --from`: moving in from cntlm or px.
+
+use serde_json::json;
+
+use super::{Node, PASSWORD};
+use crate::support::*;
+
+const CNTLM: &str = include_str!("../../seeds/config/cntlm.conf");
+const PX: &str = include_str!("../../seeds/config/px.ini");
+
+#[test]
+fn cntlms_file_is_found_and_its_secrets_stay_private() {
+    let node = Node::new().with("etc/cntlm.conf", CNTLM);
+
+    let said = node.setup(&["--no-probe"]);
+
+    assert!(!said.success().contains("Helm"));
+    assert_mentions(&said.stderr, &["line 9: `Tunnel`"]);
+    assert_has_the_samples_settings(&node);
+    // An upstream that is named again keeps its hash and its headers.
+    node.setup(&["--no-probe", "--upstream", r"http://CORP\ann@127.0.0.1:8080"]).success();
+    for secret in ["D997CA05", "MSIE 5.5)"] {
+        let files = node.snapshot().into_iter().filter(|(path, _)| !path.ends_with("cntlm.conf"));
+        let holders = files.filter(|(_, (_, it))| String::from_utf8_lossy(it).contains(secret));
+        assert_eq!(holders.map(|(_, (mode, _))| mode & 0o777).collect::<Vec<_>>(), [0o600]);
+    }
+}
+
+#[test]
+fn pxs_file_is_taken_with_a_password_from_elsewhere() {
+    let node = Node::new().with("px.ini", PX).with("password", "pw\n");
+    let [file, password] = ["px.ini", "password"].map(|it| node.path(it).display().to_string());
+
+    let said = node.setup(&["--no-probe", "--from", &file, "--password-file", &password]);
+
+    said.success();
+    assert!(said.stderr.contains("`workers`") && !said.stderr.contains("threads"), "{said:?}");
+    assert_has_the_samples_settings(&node);
+    assert_eq!(node.text(PASSWORD), "pw\n");
+}
+
+#[test]
+fn nobody_gets_in_who_was_kept_out() {
+    for text in [
+        "Proxy p:1\nListen 3130\nAllow 10.0.0.0/8\n",
+        "Proxy p:1\nListen 3130\nGateway yes\nAllow 127.0.0.1\nDeny *\nAllow 10.0.0.0/8\n",
+        "Proxy p:1\nListen 3130\nGateway yes\nDeny guest.example\n",
+        "[proxy]\nserver = p:1\nhostonly = 1\nallow = 10.0.0.0/8\n",
+        "[proxy]\nserver = p:1\nhostonly = 1\ngateway = 1\nallow = *.*.*.*\n",
+    ] {
+        let node = Node::new().with("etc/cntlm.conf", text);
+        node.setup(&["--no-probe"]).success();
+        assert_eq!(
+            node.0.run(&["check", "--json"]).json()["listen"][0]["allow"],
+            json!([]),
+            "{text}"
+        );
+    }
+    for text in
+        ["Proxy p:1\nNTLMToBasic yes\n", "[proxy]\nserver = p:1\n[client]\nclient_auth = ANY\n"]
+    {
+        let node = Node::new().with("etc/cntlm.conf", text);
+        assert_mentions(&node.setup(&["--no-probe"]).stderr, &["error", "has clients log in"]);
+    }
+}
+
+fn assert_has_the_samples_settings(node: &Node) {
+    let config = node.0.run(&["check", "--json"]).json();
+    assert_eq!(config["listen"][0]["address"], "0.0.0.0:3130");
+    assert_eq!(config["listen"][0]["allow"], json!(["192.168.0.0/25"]));
+    let second = &config["upstream"][1];
+    assert_eq!(second["url"], "http://127.0.0.2:8080");
+    assert_eq!([&second["username"], &second["auth"]], [r"CORP\ann", "ntlm"]);
+    assert_eq!(second["headers"], json!({"User-Agent": "<hidden>"}));
+    assert_eq!(node.0.explain("git.corp.example")["route"], "direct");
+}
