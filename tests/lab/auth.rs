@@ -74,27 +74,6 @@ fn ntlm_opens_squid_by_password_or_hash_and_by_each_form_of_name() {
 }
 
 #[test]
-fn cntlms_hash_opens_squid_after_setup_has_named_who_holds_the_port() {
-    use crate::setup::service::sh;
-    let lab = Lab::new();
-    let (_origin, squid) = (lab.origin(), ntlm(&lab).start());
-    let machine = Systemd::boot(&lab.node);
-    let hashes = sh(&machine, "echo right | cntlm -c /dev/null -H -u ann -d corp | grep v2");
-    let proxy = squid.url().replace("http://", "");
-    let text = format!("Username ann\nDomain corp\n{hashes}Proxy {proxy}\nListen 3128\n");
-    machine.write("/etc/cntlm.conf", 0o600, text);
-    machine.write("/etc/systemd/system/cntlm.service", 0o644, "[Service]\nExecStart=cntlm -f\n");
-    machine.systemctl("start cntlm");
-    wait_until("cntlm to listen", || lab.node.listens_on(3128));
-
-    let said = machine.program("firsthop").arg("setup").run().failure();
-    assert!(said.contains("cntlm holds port 3128"), "{said}");
-
-    sh(&machine, "systemctl stop cntlm; firsthop setup");
-    assert_eq!(lab.curl("http://127.0.0.1:3128", HTTPS_ORIGIN).run().stdout(), GREETING);
-}
-
-#[test]
 fn ntlm_goes_inside_negotiate_where_only_that_is_offered() {
     let lab = Lab::new();
     let kerberos = kerberos_helper(&lab);
@@ -457,5 +436,40 @@ fn assert_bad_gateway(lab: &Lab, firsthop: &Firsthop, words: &[&str]) {
         let status = answer.lines().next().unwrap_or_default();
         assert!(status.starts_with("HTTP/1.1 502 firsthop: "), "{url}: {answer}");
         assert!(words.iter().all(|word| status.contains(word)), "{url}: no {words:?} in {status}");
+    }
+}
+
+/// This boots systemd, which needs root.
+mod service {
+    use super::*;
+    use crate::setup::service::sh;
+
+    #[test]
+    fn cntlms_hash_opens_squid_after_setup_has_named_who_holds_the_port() {
+        let lab = Lab::new();
+        let (_origin, squid) = (lab.origin(), ntlm(&lab).start());
+        let machine = Systemd::boot(&lab.node);
+        machine.write(
+            "/usr/sbin/cntlm",
+            0o755,
+            std::fs::read(unpacked("cntlm/usr/sbin/cntlm")).unwrap(),
+        );
+        let hashes = sh(&machine, "echo right | cntlm -c /dev/null -H -u ann -d corp | grep v2");
+        let proxy = squid.url().replace("http://", "");
+        let text = format!("Username ann\nDomain corp\n{hashes}Proxy {proxy}\nListen 3128\n");
+        machine.write("/etc/cntlm.conf", 0o600, text);
+        machine.write(
+            "/etc/systemd/system/cntlm.service",
+            0o644,
+            "[Service]\nExecStart=cntlm -f\n",
+        );
+        machine.systemctl("start cntlm");
+        wait_until("cntlm to listen", || lab.node.listens_on(3128));
+
+        let said = machine.program("firsthop").arg("setup").run().failure();
+        assert!(said.contains("cntlm holds port 3128"), "{said}");
+
+        sh(&machine, "systemctl stop cntlm; firsthop setup");
+        assert_eq!(lab.curl("http://127.0.0.1:3128", HTTPS_ORIGIN).run().stdout(), GREETING);
     }
 }

@@ -170,3 +170,13 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
+
+/// A file of a package that `tests/run` has unpacked and not installed.
+pub fn unpacked(file: &str) -> String {
+    let cache =
+        std::env::var("XDG_CACHE_HOME").unwrap_or(std::env::var("HOME").unwrap() + "/.cache");
+    let folder = std::env::var("FIRSTHOP_LAB_UNPACKED").unwrap_or(cache + "/firsthop/unpacked");
+    let path = format!("{folder}/{file}");
+    assert!(std::fs::exists(&path).unwrap(), "{path} is missing; tests/run unpacks it");
+    path
+}

@@ -2,9 +2,9 @@
 //!
 //! The name server is a dnsmasq on `corp`. Only squid's hosts file has [`OUTSIDE`].
 
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, UdpSocket};
-use std::{env, fs};
 
 use hickory_proto::op::ResponseCode::{self, NXDomain, NoError, Refused};
 use hickory_proto::op::{Message, MessageType, OpCode, Query};
@@ -213,15 +213,6 @@ mod service {
         let finding =
             report["findings"].as_array().unwrap().iter().find(|it| it["id"] == "daemon.dns");
         finding.unwrap()["severity"].as_str().unwrap().into()
-    }
-
-    /// A file of a package that `tests/run` has unpacked and not installed.
-    fn unpacked(file: &str) -> String {
-        let cache = env::var("XDG_CACHE_HOME").unwrap_or(env::var("HOME").unwrap() + "/.cache");
-        let folder = env::var("FIRSTHOP_LAB_UNPACKED").unwrap_or(cache + "/firsthop/unpacked");
-        let path = format!("{folder}/{file}");
-        assert!(fs::exists(&path).unwrap(), "{path} is missing; tests/run unpacks it");
-        path
     }
 }
 
