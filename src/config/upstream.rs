@@ -73,7 +73,7 @@ pub struct Credentials {
     pub next_password: Option<Secret>,
     pub auth: Auth,
     pub nt_hash: Option<Secret>,
-    /// It holds only for one spelling of the user and the domain. cntlm calls it `PassNTLMv2`.
+    /// It holds only for one spelling of the user and the domain.
     pub ntlmv2_hash: Option<Secret>,
     pub keytab: Option<PathBuf>,
     pub principal: Option<String>,

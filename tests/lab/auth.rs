@@ -471,5 +471,14 @@ mod service {
 
         sh(&machine, "systemctl stop cntlm; firsthop setup");
         assert_eq!(lab.curl("http://127.0.0.1:3128", HTTPS_ORIGIN).run().stdout(), GREETING);
+
+        // A later file brings the other kind of hash, which setup tries for itself.
+        sh(
+            &machine,
+            "sed -i /v2/d /etc/cntlm.conf; echo right | cntlm -H | grep 'PassNT ' >/tmp/nt",
+        );
+        sh(&machine, "cat /tmp/nt >>/etc/cntlm.conf; firsthop setup --from /etc/cntlm.conf");
+        assert_eq!(sh(&machine, "ls /etc/credstore"), "firsthop.nt-hash\n");
+        assert_eq!(lab.curl("http://127.0.0.1:3128", HTTPS_ORIGIN).run().stdout(), GREETING);
     }
 }

@@ -51,11 +51,20 @@ pub fn parse(text: &str) -> Result<OldProxy, String> {
         old.login.insert("username", domain.unwrap_or_default() + &user);
         // cntlm never sends the password itself, whatever the upstream asks for.
         old.login.insert("auth", "ntlm".into());
-        let mut secrets =
-            [("password", "password"), ("passntlmv2", "ntlmv2_hash"), ("passnt", "nt_hash")].iter();
-        old.login.extend(secrets.find_map(|(theirs, ours)| Some((*ours, value(theirs)?))));
+        match (value("password"), first("passntlmv2"), first("passnt")) {
+            (Some(password), ..) => old.login.insert("password", password),
+            (_, Some(line), _) => old.login.insert("ntlmv2_hash", hash(line)?),
+            (.., Some(line)) => old.login.insert("nt_hash", hash(line)?),
+            _ => None,
+        };
     }
     Ok(old)
+}
+
+/// cntlm writes a hash with every bit inverted.
+fn hash(line: &Line<'_>) -> Result<String, String> {
+    let inverted = u128::from_str_radix(&line.value, 16).ok().filter(|_| line.value.len() == 32);
+    Ok(format!("{:032x}", !inverted.ok_or_else(|| line.says("is not 32 hexadecimal digits"))?))
 }
 
 fn lines(text: &str) -> Result<Vec<Line<'_>>, String> {

@@ -19,7 +19,7 @@ fn cntlms_file_is_found_and_its_secrets_stay_private() {
     assert_has_the_samples_settings(&node);
     // An upstream that is named again keeps its hash and its headers.
     node.setup(&["--no-probe", "--upstream", r"http://CORP\ann@127.0.0.1:8080"]).success();
-    for secret in ["D997CA05", "MSIE 5.5)"] {
+    for secret in ["266835fa", "MSIE 5.5)"] {
         let files = node.snapshot().into_iter().filter(|(path, _)| !path.ends_with("cntlm.conf"));
         let holders = files.filter(|(_, (_, it))| String::from_utf8_lossy(it).contains(secret));
         assert_eq!(holders.map(|(_, (mode, _))| mode & 0o777).collect::<Vec<_>>(), [0o600]);
