@@ -128,25 +128,27 @@ impl Progress<'_> {
 
         let config = machine.stored_config(Needs::Everything)?;
         daemon::validate(&Arc::new(config.clone()))?;
+        let mut doubts = None;
         if let Some(trial) =
             request.trial.as_ref().filter(|_| !self.may_have_crossed(draft, &config))
         {
-            let doubts = trial.privately(config.clone(), &draft.roots).await?;
-            if doubts.is_empty() {
-                let target = &trial.destination.target;
-                output.say(format_args!("A request for {target} got through firsthop."));
-            }
-            doubts.iter().for_each(|doubt| output.warn(doubt));
+            doubts = Some(trial.privately(config.clone(), &draft.roots).await?);
         }
         if let Some(running) = machine.running {
             let updated = self.update_daemon(running, update, &config).await;
             updated.map_err(|why| with_log(format_args!("{why}{}", rivals(&config)), running))?;
             if let Some(trial) = &request.trial {
-                trial
-                    .through(draft.address, &draft.roots)
-                    .await
-                    .map_err(|why| with_log(why, running))?;
+                let tried = trial.through(draft.address, &draft.roots).await;
+                doubts = Some(tried.map_err(|why| with_log(why, running))?);
             }
+        }
+        // The last trial is the one that took the way that a pull will take.
+        if let Some((trial, doubts)) = request.trial.as_ref().zip(doubts) {
+            if doubts.is_empty() {
+                let target = &trial.destination.target;
+                output.say(format_args!("A request for {target} got through firsthop."));
+            }
+            doubts.iter().for_each(|doubt| output.warn(doubt));
         }
 
         draft.plan.changes_of(Stage::Clients).try_for_each(|change| self.files.apply(change))?;
