@@ -108,7 +108,10 @@ pub async fn draw<'a>(
         listeners::fit_for_redirection(&mut config)?;
         settings.set_listeners("transparent", &config.transparent, &config.allow);
     }
-    let probe = request.trial.as_ref().map(|trial| &trial.destination.target);
+    // Only a run that asks for transparent mode looks at DNS, or an outage on some night would
+    // make a repeated run take the node's DNS over.
+    let trial = request.trial.as_ref().filter(|_| !flags.transparent.is_empty());
+    let probe = trial.map(|trial| &trial.destination.target);
     let is_redirected = choices.transparent.is_some() && !config.transparent.is_empty();
     if !flags.dns.is_empty() || (is_redirected && dns::is_needed(&config, probe, &plan).await) {
         listeners::fit_for_dns(&mut config)?;
