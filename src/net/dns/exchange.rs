@@ -17,7 +17,7 @@ const RESEND_AFTER: Duration = Duration::from_millis(400);
 /// forge. The response has the caller's id again.
 pub async fn exchange(server: SocketAddr, query: &Message) -> io::Result<Message> {
     let mut sent = query.clone();
-    sent.metadata.id = getrandom::u32().map_err(|it| io::Error::other(it.to_string()))? as u16;
+    sent.metadata.id = u16::from_ne_bytes(crate::sys::random()?);
     let bytes = sent.to_vec().map_err(io::Error::other)?;
     let mut response = over_udp(server, &sent, &bytes).await?;
     if response.metadata.truncation {
