@@ -164,9 +164,11 @@ fn upstream_certificate_needs_a_trusted_root_or_its_pin() {
 
 #[test]
 fn certificate_that_openssl_makes_by_default_is_explained_and_can_be_pinned() {
-    let request = "openssl req -newkey rsa:2048 -nodes -keyout own.key -subj /CN=proxy";
+    // This is Debian's. The one that comes with npm is first on PATH, and makes only version 3.
+    let openssl = "/usr/bin/openssl";
+    let request = format!("{openssl} req -newkey rsa:2048 -nodes -keyout own.key -subj /CN=proxy");
     let of_version_1 =
-        format!("{request} -out csr && openssl x509 -req -in csr -key own.key -out own.crt");
+        format!("{request} -out csr && {openssl} x509 -req -in csr -key own.key -out own.crt");
     for (script, flaw, tls_options) in [
         (&of_version_1, "version 1", ""),
         (&of_version_1, "version 1", "options=NO_TLSv1_3"),
